@@ -1,0 +1,88 @@
+"""Reads the `.metadata` of a torch.distributed.checkpoint folder.
+
+The file is a pickle. Each name that it may use is mapped to an inert stand-in, so no real class is ever called.
+"""
+
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+from .entries import MAX_METADATA_BYTES, CheckpointError, Chunk, Contents, Entry, inside, shape_of
+
+METADATA = ".metadata"
+
+_PACKAGE = "torch.distributed.checkpoint"
+_RECORDS = "BytesStorageMetadata ChunkStorageMetadata Metadata MetadataIndex StorageMeta TensorProperties"
+_ALLOWED = {
+    *((f"{_PACKAGE}.metadata", name) for name in (*_RECORDS.split(), "TensorStorageMetadata", "_MEM_FORMAT_ENCODING")),
+    (f"{_PACKAGE}.filesystem", "_StorageInfo"),
+    ("torch.serialization", "_get_layout"),
+    *((module, f"{kind}Path") for module in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
+}
+_DTYPE = re.compile(r"bool|(b?float|u?int|complex)\d+\w*")
+
+
+class _Inert:
+    """Keeps whatever state the pickle gives it."""
+
+    state: Any = None
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in _ALLOWED:
+            return type(name, (_Inert,), {})
+        if module == "torch" and name == "Size":
+            return tuple
+        if module == "torch" and _DTYPE.fullmatch(name):
+            return name
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, which checkpoint metadata has no use for")
+
+
+def _entries(folder: Path, metadata: dict[str, Any]) -> dict[str, Entry]:
+    places, files = {}, {}
+    for index, info in metadata["storage_data"].items():
+        name = info.state["relative_path"]
+        if info.state.get("transform_descriptors"):
+            raise ValueError(f"its data is stored with {info.state['transform_descriptors']}, which is not supported")
+        if name not in files:
+            files[name] = inside(folder, name)
+        span = shape_of((info.state["offset"], info.state["length"]))
+        places[index.state["fqn"], index.state.get("offset")] = (files[name], *span)
+
+    def chunks(key: str, boxes: list[tuple[Any, Any]]) -> tuple[Chunk, ...]:
+        """A box with no bytes on record is left out, and so shows as a gap."""
+        stored = [(offsets, sizes, places[key, offsets]) for offsets, sizes in boxes if (key, offsets) in places]
+        return tuple(Chunk(shape_of(o or ()), shape_of(s), *place, archived=True) for o, s, place in stored)  # type: ignore[misc,call-arg]
+
+    entries = {}
+    for key, item in metadata["state_dict_metadata"].items():
+        if type(item).__name__ == "BytesStorageMetadata":
+            entries[str(key)] = Entry((), "object", chunks(key, [(None, ())]))
+        else:
+            properties = item.state["properties"].state
+            boxes = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in item.state["chunks"]]
+            entries[str(key)] = Entry(shape_of(item.state["size"]), str(properties[0]), chunks(key, boxes))
+    return entries
+
+
+def read(folder: Path) -> Contents:
+    path = folder / METADATA
+    if path.stat().st_size > MAX_METADATA_BYTES:
+        raise CheckpointError(f"{path} is larger than the limit of {MAX_METADATA_BYTES} bytes")
+    try:
+        with path.open("rb") as file:
+            contents = Contents(_entries(folder, _Unpickler(file).load().state))
+    except CheckpointError:
+        raise
+    except Exception as error:  # A damaged pickle can raise almost anything.
+        raise CheckpointError(f"{path} is not readable DCP metadata: {error}") from None
+    contents.check_files()
+    return contents

@@ -1,0 +1,96 @@
+"""Values to md5s. The encoding is part of the golden format, and docs/goldens.md states it."""
+
+import dataclasses
+import hashlib
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: a value cannot come from a module that is not loaded."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def plain(value: Any) -> Any:
+    """One level of `value` as a tensor, a mapping, a sequence or a Python scalar."""
+    if _is(value, "numpy", "ndarray") or _is(value, "numpy", "generic"):
+        import numpy as np
+        import torch
+
+        if value.dtype.kind in "USO":
+            return value.tolist()
+        return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
+    if _is(value, "torch.nn", "Module"):
+        return value.state_dict()
+    if _is(value, "PIL.Image", "Image"):
+        import numpy as np
+
+        return plain(np.asarray(value.convert("RGBA") if value.mode in ("P", "PA") else value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value
+
+
+def is_tensor(value: object) -> bool:
+    return _is(value, "torch", "Tensor")
+
+
+def _tensor_bytes(x: "Tensor") -> Any:
+    import torch
+
+    if x.is_meta or x.is_quantized or x.layout != torch.strided:
+        raise TypeError("only dense tensors that hold data have a digest")
+    x = x.detach().cpu().resolve_conj().resolve_neg()
+    if x.is_complex():
+        x = torch.view_as_real(x)
+    if x.is_floating_point() and x.element_size() > 1 and (nans := x.isnan()).any():
+        x = x.masked_fill(nans, torch.nan)  # Processors disagree on the bits of a NaN.
+    if not x.numel():
+        return b""
+    flat = x.contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
+    return torch.from_dlpack(flat).numpy()  # `numpy()` on the tensor itself would mark its storage as shared.
+
+
+def digest(value: Any) -> str:
+    """The md5 of a tensor with its dtype and shape, or of any nest of tensors, arrays, images, text and numbers.
+
+    Device, strides and the order of a mapping's keys do not count. Anything else is refused, not guessed at.
+    """
+    value = plain(value)
+    body: Any
+    if is_tensor(value):
+        head, body = f"tensor {dtype_name(value.dtype)} {list(value.shape)}", _tensor_bytes(value)
+    elif isinstance(value, bytes | bytearray):
+        head, body = "bytes", value
+    elif isinstance(value, str):
+        head, body = "str", value.encode("utf-8", "surrogatepass")
+    elif value is None or isinstance(value, bool):
+        head, body = str(value), b""
+    elif isinstance(value, int):
+        head, body = "int", f"{value:d}".encode()
+    elif isinstance(value, float):
+        head, body = "float", value.hex().encode()
+    elif isinstance(value, Mapping):
+        head, body = "mapping", "".join(sorted(digest(key) + digest(item) for key, item in value.items())).encode()
+    elif isinstance(value, list | tuple):
+        head, body = "sequence", "".join(map(digest, value)).encode()
+    else:
+        raise TypeError(f"a {type(value).__qualname__} has no digest; pass its tensors, arrays, text or numbers")
+    md5 = hashlib.md5(f"{head}\n".encode(), usedforsecurity=False)
+    md5.update(body)
+    return md5.hexdigest()
+
+
+def file_md5(path: Path) -> str:
+    """What `md5sum` prints."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()

@@ -1,0 +1,70 @@
+"""Fails the run if a golden belongs to no test. A test that was deselected, skipped or failed keeps its goldens."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from . import store
+
+_KEY = "regression_unused"
+
+
+class UnusedGoldens:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._owners: set[Path] = set()
+        self._whole_modules: set[Path] = set()
+        self._unused: set[str] = set()
+        self._deleted = False
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if "golden" in getattr(item, "fixturenames", ()):
+            self._owners.add(store.path_of(item))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Any:
+        report = yield
+        if isinstance(collector, pytest.Module) and report.passed:
+            self._whole_modules.add(collector.path)
+        elif not report.passed:
+            self._whole_modules.discard(collector.path)
+        return report
+
+    def pytest_collection_finish(self) -> None:
+        config = self._config
+        if getattr(config.option, "lf", False):  # Drops tests before they are seen.
+            self._whole_modules.clear()
+        named = [argument.partition("::")[0] for argument in config.args if "::" in argument]
+        self._whole_modules -= {Path(os.path.normpath(config.invocation_params.dir / name)) for name in named}
+        for golden in store.root(config).rglob("*.json"):
+            module = store.module_of(config, golden)
+            if store.owner_of(golden) in self._owners or (module.exists() and module not in self._whole_modules):
+                continue
+            if store.is_golden(golden):  # Other tools keep JSON in folders called `golden` too.
+                self._unused.add(str(golden))
+        if hasattr(config, "workeroutput"):
+            config.workeroutput[_KEY] = sorted(self._unused)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._unused.update(getattr(node, "workeroutput", {}).get(_KEY, ()))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        option = self._config.option
+        if hasattr(self._config, "workeroutput") or not self._unused or session.exitstatus != pytest.ExitCode.OK:
+            return
+        if option.update_snapshots and not option.no_cleanup and not option.collectonly:
+            for golden in self._unused:
+                Path(golden).unlink()
+            self._deleted = True
+        else:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._unused:
+            title = "deleted unused goldens" if self._deleted else "FAILED: unused goldens (--snapshot-update deletes them)"
+            terminalreporter.write_sep("-", title, red=not self._deleted)
+            for golden in sorted(self._unused):
+                terminalreporter.write_line(os.path.relpath(golden, self._config.rootpath))

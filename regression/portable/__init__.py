@@ -1,0 +1,52 @@
+"""Arithmetic that gives the same bits on every machine. docs/portable.md explains why it holds.
+
+This module imports no torch, so that the pytest plugin can load without it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+VERSION = 1
+"""Rises whenever a covered op would give other bits. Goldens record it."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_blocks_entered = 0
+
+
+class UnsupportedOp(NotImplementedError):
+    """An op has no portable form, so its bits could depend on the machine."""
+
+
+@contextmanager
+def portable() -> Iterator[None]:
+    """Run this thread's torch ops with machine-independent arithmetic. An op that is not covered raises."""
+    from .mode import activate
+
+    global _blocks_entered
+    _blocks_entered += 1
+    with activate():
+        yield
+
+
+def blocks_entered() -> int:
+    """How many `portable()` blocks this process has begun. Tells whether a piece of code used one."""
+    return _blocks_entered
+
+
+def register(op: Any) -> Callable[[Function], Function]:
+    """Cover `op` (such as `torch.ops.mylib.blur`) with a function made of ops that are already covered."""
+    from .mode import override
+
+    def decorate(function: Function) -> Function:
+        override(op, function)
+        return function
+
+    return decorate
+
+
+def register_exact(op: Any) -> None:
+    """Vouch that the stock kernels of `op` already give the same bits everywhere."""
+    from .mode import override
+
+    override(op, None)

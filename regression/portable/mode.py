@@ -1,0 +1,234 @@
+"""The torch mode: finds the portable form of each ATen op, or raises."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import DispatchKey
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from . import UnsupportedOp, attention, convolution, fourier, norms, random, resampling, uniform  # noqa: F401
+from .rules import EXACT, RULES, Rule
+from .weights import cache_scope, forget
+
+aten = torch.ops.aten
+Handler = Callable[..., Any]
+_user_rules: dict[Any, Handler | None] = {}
+_PLAIN = ((), (Tensor,))
+
+
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The wrapper would import dynamo and slow every op; compilation is off in a block anyway.
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if types not in _PLAIN and any(kind not in (Tensor, nn.Parameter) for kind in types):
+            return NotImplemented  # A tensor subclass goes first, and its own ops come back here.
+        try:
+            return _handler(func)(*args, **kwargs) if kwargs else _handler(func)(*args)
+        except UnsupportedOp as error:
+            if not hasattr(error, "op"):
+                error.op = func  # type: ignore[attr-defined]
+                error.args = (_explain(func, str(error)),)
+            raise
+
+
+def _is_active() -> bool:
+    return any(isinstance(torch._C._get_dispatch_stack_at(i), _Mode) for i in range(torch._C._len_torch_dispatch_stack()))
+
+
+@contextmanager
+def activate() -> Iterator[None]:
+    if _is_active():
+        yield
+        return
+    if sys.float_info.min / 2 == 0:
+        raise RuntimeError("portable() needs subnormal numbers; call torch.set_flush_denormal(False) first")
+    with uniform.uniform_dispatch(_is_active), cache_scope(), _Mode():
+        yield
+
+
+def override(op: Any, function: Handler | None) -> None:
+    _user_rules[op] = function
+    _handler.cache_clear()
+
+
+def _explain(op: OpOverload, detail: str) -> str:
+    modules = []
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if isinstance(owner := frame.f_locals.get("self"), nn.Module):
+            modules.append(owner)
+    place = "outside any module"
+    if modules:
+        paths = (name for root in modules[::-1] for name, module in root.named_modules() if module is modules[0])
+        path, kind = next(paths), type(modules[0]).__name__
+        place = f"in module {path} ({kind})" if path else f"in module {kind}"
+    return (
+        f"{op}, called {place}, is not covered by portable arithmetic{f' for {detail}' if detail else ''}. "
+        "Cover it with regression.portable.register, or compute it outside portable()."
+    )
+
+
+def _under_mode(function: Handler) -> Handler:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with _Mode():
+            return function(*args, **kwargs)
+
+    return run
+
+
+def _is_inexact(value: Any) -> bool:
+    kind = value.dtype if isinstance(value, Tensor) else value
+    if isinstance(kind, torch.dtype):
+        return kind.is_floating_point or kind.is_complex
+    return isinstance(value, float | complex)
+
+
+def _from_rule(op: OpOverload, rule: Rule) -> Handler:
+    function = _under_mode(rule.function) if rule.composite else rule.function
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        for value in args:
+            if isinstance(value, Tensor) and value.is_meta:
+                return op(*args, **kwargs)
+        if kwargs and (device := kwargs.get("device")) is not None and device.type == "meta":
+            return op(*args, **kwargs)
+        if rule.floats_only and not (any(map(_is_inexact, args)) or _is_inexact(kwargs.get("dtype"))):
+            return op(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return run
+
+
+def _in_place(functional: Handler) -> Handler:
+    def run(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = functional(target, *args, **kwargs)
+        if not torch.can_cast(result.dtype, target.dtype):
+            raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {target.dtype}")
+        return RULES["copy_"].function(target, result)
+
+    return run
+
+
+def _into(names: list[str], packet: Any) -> Handler:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        outs = [kwargs.pop(name) for name in names]
+        is_factory = not any(isinstance(value, Tensor) for value in tree_leaves(args))
+        options = {"dtype": outs[0].dtype, "device": outs[0].device} if is_factory else {}
+        results = _under_mode(packet)(*args, **kwargs, **options)
+        for out, result in zip(outs, results if len(outs) > 1 else [results], strict=True):
+            RULES["copy_"].function(out if out.shape == result.shape else out.resize_(result.shape), result)
+        return tuple(outs) if len(outs) > 1 else outs[0]
+
+    return run
+
+
+def _integers_or(op: OpOverload, otherwise: Handler | None) -> Handler:
+    """An ATen op on integers alone is exact, and one on meta tensors computes nothing."""
+    may_be_exact = op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
+    writes = op._schema.is_mutable
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        inputs = tree_leaves((args, kwargs))
+        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        if any(x.is_meta for x in tensors):
+            return op(*args, **kwargs)
+        if may_be_exact and not any(map(_is_inexact, inputs)):
+            result = op(*args, **kwargs)
+            if writes or not any(map(_is_inexact, tree_leaves(result))):
+                return result
+        result = otherwise(*args, **kwargs) if otherwise else NotImplemented
+        if result is NotImplemented:
+            raise UnsupportedOp
+        return result
+
+    return run
+
+
+def _resolve(op: OpOverload) -> Handler:
+    for key in (op, op.overloadpacket):
+        if key in _user_rules:
+            return op if (function := _user_rules[key]) is None else _under_mode(function)
+    name = op.overloadpacket.__name__
+    functional = name.removesuffix("_") if not name.endswith("__") else name
+    outs = [argument.name for argument in op._schema.arguments if argument.is_out]
+    composite = torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(
+        DispatchKey.CompositeImplicitAutograd
+    )
+    if op.namespace in ("profiler", "prim"):
+        return op
+    if op.namespace == "prims":  # What torch's decompositions end in; each has an ATen definition.
+        return _under_mode(op.prim_impl)  # type: ignore[attr-defined]
+    if op.namespace == "aten":
+        if functional in EXACT:
+            return op
+        if outs:
+            return _into(outs, op.overloadpacket)
+        if name in uniform.REPLACED:
+            return _replaced(op, name)
+        if name in RULES and not composite:
+            return _from_rule(op, RULES[name])
+        if functional in RULES and not composite:
+            return _in_place(_from_rule(getattr(aten, functional), RULES[functional]))  # type: ignore[arg-type]
+    if composite:  # Seen only under inference_mode. This is how it is taken apart in every other mode.
+        return _under_mode(lambda *args, **kwargs: op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs))
+    if name.startswith("_foreach_"):
+        return _under_mode(_foreach(name.removeprefix("_foreach_")))
+    decomposition = decomposition_table.get(op)
+    return _integers_or(op, _under_mode(decomposition) if decomposition else None)
+
+
+def _replaced(op: OpOverload, name: str) -> Handler:
+    """The ops that `uniform` keeps in one piece. Under inference_mode they come straight here."""
+    if name == "dropout":
+        return _under_mode(uniform.dropout)
+    whole = _from_rule(op, RULES[name])
+    if name != "scaled_dot_product_attention":
+        return whole
+    return lambda *args, **kwargs: (_under_mode(uniform.attention) if any(args[4:5]) else whole)(*args, **kwargs)
+
+
+def _foreach(name: str) -> Handler:
+    """Optimizers use these on CUDA and a loop on CPU, so they are the loop."""
+
+    def run(*args: Any, **kwargs: Any) -> list[Tensor] | None:
+        count = len(next(value for value in args if isinstance(value, list)))
+        rows = ([value[i] if isinstance(value, list) else value for value in args] for i in range(count))
+        if name.startswith(("addcmul", "addcdiv")) and len(args) == 4:
+            results = [getattr(aten, name)(*row[:3], value=row[3]) for row in rows]
+        else:
+            op = aten.linalg_vector_norm if name == "norm" else getattr(aten, name)
+            results = [op(*row, **kwargs) for row in rows]
+        return None if name.endswith("_") else results
+
+    return run
+
+
+@cache
+def _handler(op: OpOverload) -> Handler:
+    handler = _resolve(op)
+    written = [(i, a.name) for i, a in enumerate(op._schema.arguments) if a.alias_info and a.alias_info.is_write]
+    if not written:
+        return handler
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return handler(*args, **kwargs)
+        finally:
+            for position, name in written:
+                value = args[position] if position < len(args) else kwargs.get(name)
+                for target in value if isinstance(value, list) else (value,):
+                    if isinstance(target, Tensor):
+                        forget(target)
+
+    return run
