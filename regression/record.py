@@ -95,7 +95,11 @@ def flaws(name: str, value: Any) -> Iterator[str]:
         yield f"{name} is empty"
     elif isinstance(value, Mapping | list | tuple):
         items = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
-        if len(items) > 1 and all(isinstance(item, int | float) for item in items.values()) and len({*items.values()}) == 1:
+        if (
+            len(items) > 1
+            and all(isinstance(item, int | float) for item in items.values())
+            and len({*items.values()}) == 1
+        ):
             yield f"{name} is constant"
         for key, item in items.items():
             yield from flaws(f"{name}[{key!r}]", item)

@@ -61,7 +61,9 @@ class Repeater:
             if other is None:
                 return f"the case did not finish in a fresh process{' with another seed' * seed_shift}:\n{run.log}"
             if not seed_shift and other.results != record.results:
-                return str(Verdict(Kind.NOT_REPEATABLE, ("a fresh process gave another result", *changes(record, other))))
+                return str(
+                    Verdict(Kind.NOT_REPEATABLE, ("a fresh process gave another result", *changes(record, other)))
+                )
             if seed_shift and other.outputs == record.outputs:
                 return f"seeds {record.seed} and {other.seed} give the same outputs, so the seed does not reach them"
         return ""
@@ -69,7 +71,9 @@ class Repeater:
     def _run(self, item: pytest.Item, seed_shift: int) -> _Run:
         if (item.path, seed_shift) not in self._runs:
             siblings = (other for other in item.session.items if other.path == item.path)
-            tests = [other.nodeid for other in siblings if other is item or "golden" in getattr(other, "fixturenames", ())]
+            tests = [
+                other.nodeid for other in siblings if other is item or "golden" in getattr(other, "fixturenames", ())
+            ]
             self._runs[item.path, seed_shift] = self._launch(tests, seed_shift)
         return self._runs[item.path, seed_shift]
 

@@ -64,7 +64,9 @@ class UnusedGoldens:
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._unused:
-            title = "deleted unused goldens" if self._deleted else "FAILED: unused goldens (--snapshot-update deletes them)"
+            title = (
+                "deleted unused goldens" if self._deleted else "FAILED: unused goldens (--snapshot-update deletes them)"
+            )
             terminalreporter.write_sep("-", title, red=not self._deleted)
             for golden in sorted(self._unused):
                 terminalreporter.write_line(os.path.relpath(golden, self._config.rootpath))

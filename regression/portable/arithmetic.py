@@ -113,7 +113,9 @@ def round_(x: Tensor, *, decimals: int = 0) -> Tensor:
     if decimals == 0:
         return x.round()
     ten = 10 ** abs(decimals)
-    return narrow(divide((widen(x) * ten).round(), ten) if decimals > 0 else divide(widen(x), ten).round() * ten, x.dtype)
+    return narrow(
+        divide((widen(x) * ten).round(), ten) if decimals > 0 else divide(widen(x), ten).round() * ten, x.dtype
+    )
 
 
 @rule("addcmul", floats_only=True)

@@ -46,7 +46,9 @@ def _taps(kernel: Sequence[int]) -> Iterator[Triple]:
 
 def _window(tap: Triple, size: Sequence[int], stride: Triple, dilation: Triple) -> tuple[slice, ...]:
     """The input positions that a tap reads for `size` outputs."""
-    return tuple(slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in zip(tap, size, stride, dilation, strict=True))
+    return tuple(
+        slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in zip(tap, size, stride, dilation, strict=True)
+    )
 
 
 def _pad(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
@@ -67,7 +69,9 @@ def _forward(
     reach = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
     size = [(n - r) // s + 1 for n, r, s in zip(x.shape[2:], reach, stride, strict=True)]
     if min(size) < 1 or x.shape[1] != weight.shape[1] * groups:
-        raise RuntimeError(f"a padded input {list(x.shape)} does not fit a weight {list(weight.shape)} in {groups} groups")
+        raise RuntimeError(
+            f"a padded input {list(x.shape)} does not fit a weight {list(weight.shape)} in {groups} groups"
+        )
 
     def slice_weight() -> Rows:  # [*kernel, groups, outputs of a group, inputs of a group]
         return slice_rows(weight.unflatten(0, (groups, -1)).permute(3, 4, 5, 0, 1, 2).contiguous())

@@ -43,7 +43,9 @@ class _Mode(TorchDispatchMode):
 
 
 def _is_active() -> bool:
-    return any(isinstance(torch._C._get_dispatch_stack_at(i), _Mode) for i in range(torch._C._len_torch_dispatch_stack()))
+    return any(
+        isinstance(torch._C._get_dispatch_stack_at(i), _Mode) for i in range(torch._C._len_torch_dispatch_stack())
+    )
 
 
 @contextmanager

@@ -63,7 +63,9 @@ def _by_channel(values: Tensor | None, x: Tensor) -> Tensor | None:
 def rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     dims, wide = list(range(x.ndim - len(shape), x.ndim)), widen(x)
     power = narrow(in_blocks(lambda part: average(part * part, dims), wide, dims), wide.dtype)
-    return _affine_(wide * rsqrt(power.add_(torch.finfo(wide.dtype).eps if eps is None else eps)), weight, None, x.dtype)
+    return _affine_(
+        wide * rsqrt(power.add_(torch.finfo(wide.dtype).eps if eps is None else eps)), weight, None, x.dtype
+    )
 
 
 @rule("native_layer_norm")

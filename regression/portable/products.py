@@ -57,7 +57,9 @@ def slice_rows(x: Tensor, bits: int | None = None) -> Rows:
     source, x = x, widen(x)
     size = x.abs()
     peak = size.amax(-1, keepdim=True)
-    large = torch.gt(size, peak * SMALL, out=size).sum(-1, keepdim=True, dtype=None if length < 1 << 24 else torch.int64)
+    large = torch.gt(size, peak * SMALL, out=size).sum(
+        -1, keepdim=True, dtype=None if length < 1 << 24 else torch.int64
+    )
     uneven = None
     if bits < FEW_BITS or large.min().item() * 2 <= length:  # A row with an infinity or a NaN has no large entry.
         if not math.isfinite(peak.max().item()):
@@ -124,7 +126,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, owner: Tens
         for left in range(0, outputs, step):
             across = slice(left, left + step)
             columns = kept.map(lambda part: part[across]) if kept else slice_rows(weight[across])  # noqa: B023
-            result[down, across] = finish(product(sliced, columns), x.dtype, None if bias is None else bias[down, across])
+            result[down, across] = finish(
+                product(sliced, columns), x.dtype, None if bias is None else bias[down, across]
+            )
     return result.view(*x.shape[:-1], outputs)
 
 

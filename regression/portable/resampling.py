@@ -50,7 +50,9 @@ def _triangle(distance: Tensor) -> Tensor:
 def _cubic(distance: Tensor, a: float) -> Tensor:
     """Keys' cubic convolution kernel."""
     d = distance.abs()
-    return torch.where(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, torch.where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0))
+    return torch.where(
+        d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, torch.where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0)
+    )
 
 
 def _interpolating(size: int, target: int, scale: float | None, corners: bool, *, cubic: bool) -> Taps:

@@ -81,7 +81,13 @@ def _differentiated(*values: Any) -> bool:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0, causal: bool = False, **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    **options: Any,
 ) -> Tensor:
     if dropout:
         return _plain_attention(q, k, v, mask, dropout, slice(0, q.shape[-2]) if causal else None, options.get("scale"))
@@ -95,7 +101,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return _whole(aten.linear.default, x, weight, bias)
     if bias is None or weight.ndim == 1:
         return x @ weight.t() if bias is None else x @ weight + bias
-    return torch.addmm(bias, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight.t()).view(*x.shape[:-1], len(weight))
+    return torch.addmm(bias, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight.t()).view(
+        *x.shape[:-1], len(weight)
+    )
 
 
 def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:

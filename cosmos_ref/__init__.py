@@ -1,0 +1,1 @@
+"""A small reference implementation of NVIDIA Cosmos3 inference."""

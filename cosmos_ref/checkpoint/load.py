@@ -1,0 +1,137 @@
+"""Builds modules on the meta device, checks their keys against the checkpoint, and reads just their tensors."""
+
+import re
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from regression import KeyReport, Rule, check_keys, digest
+from regression.checkpoint import Contents, read_contents
+from regression.checkpoint.tensors import read_tensor
+
+from ..errors import InputError
+from ..model.network import Cosmos3
+from ..model.vae import Vae
+from ..parts import DESCRIPTIONS, Parts
+from .names import VISION_ENCODER, Layout, ema_name, layout_of, stored_name
+from .source import Checkpoint, read_config
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_CASTABLE = ("float32", "bfloat16", "float16")
+_PART_OF = {"generator": "include_gen_pathway", "vision": "vision_gen", "action": "action_gen", "sound": "sound_gen"}
+Module = TypeVar("Module", bound=nn.Module)
+
+
+@dataclass
+class Match(Generic[Module]):
+    """A module on the meta device, set against a checkpoint's metadata."""
+
+    module: Module
+    contents: Contents
+    names: dict[str, str]
+    """Live key -> stored key."""
+    report: KeyReport
+
+    def load(self, device: torch.device) -> dict[str, str]:
+        """Fill the module. Returns the digest of each live key's tensor."""
+        if not self.report.ok:
+            raise InputError(f"the checkpoint does not fit the model\n{self.report.text(limit=10)}")
+        wanted = self.module.state_dict()
+
+        def read(key: str) -> tuple[Tensor, str]:
+            tensor = read_tensor(self.contents.entries[self.names[key]]).to(wanted[key].dtype)
+            return tensor.to(device), digest(tensor)
+
+        with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+            loaded = dict(zip(wanted, pool.map(read, wanted), strict=True))
+        self.module.load_state_dict({key: tensor for key, (tensor, _) in loaded.items()}, assign=True)
+        self.module.requires_grad_(False).eval()
+        return {key: md5 for key, (_, md5) in loaded.items()}
+
+
+def _pattern(keys: list[str]) -> str:
+    """Matches these keys, and their like in other layers."""
+    return "|".join(dict.fromkeys(re.sub(r"(?<=layers\\\.)\d+", r"\\d+", re.escape(key)) for key in keys))
+
+
+def _match(module: Module, contents: Contents, names: dict[str, str], rules: list[Rule], cast: bool) -> Match[Module]:
+    state = {names[key]: tensor for key, tensor in module.state_dict().items()}
+    stored = {key: contents.entries[key].dtype for key in state if key in contents.entries}
+    if cast and (
+        keys := [k for k, dtype in stored.items() if dtype in _CASTABLE and f"torch.{dtype}" != str(state[k].dtype)]
+    ):
+        rules = [*rules, Rule("cast by --dtype", _pattern(keys), "dtype")]
+    return Match(module, contents, names, check_keys(state, contents, rules=rules))
+
+
+def _stored_dtype(contents: Contents, key: str, asked: str) -> torch.dtype:
+    if asked != "auto":
+        return DTYPES[asked]
+    stored = contents.entries[key].dtype if key in contents.entries else "float32"
+    if stored not in DTYPES:
+        raise InputError(
+            f"the weights are {stored}, which is not supported; --dtype converts from {', '.join(_CASTABLE)}"
+        )
+    return DTYPES[stored]
+
+
+def match_network(checkpoint: Checkpoint, parts: Parts, dtype: str = "auto", use_ema: bool = True) -> Match[Cosmos3]:
+    """Every stored key must belong to the live model or to a named rule. With `auto`, nothing is cast."""
+    contents, config = checkpoint.contents(), checkpoint.config
+    if contents.faults and not any(key.endswith("embed_tokens.weight") for key in contents.entries):
+        raise InputError("\n".join(contents.faults))
+    layout = layout_of(contents.entries)
+    has_ema = any(key.startswith("net_ema.") for key in contents.entries)
+    if layout is Layout.TRANSFORMERS and checkpoint.has_generator:
+        raise InputError("these weights are the reasoner's alone, but the config describes a whole pipeline")
+
+    def name(key: str) -> str:
+        stored = stored_name(key, layout, config.is_nemotron)
+        return ema_name(stored) if has_ema and use_ema else stored
+
+    with torch.device("meta"):
+        model = Cosmos3(config, parts).to(_stored_dtype(contents, name("embed_tokens.weight"), dtype))
+        whole = Cosmos3(config) if checkpoint.has_generator and parts.dropped else model
+    if parts.vision_gen:  # diffusers saves it in float32 among bfloat16 weights. It computes in float32 either way.
+        stored = contents.entries.get(name("vision.time_embedder.linear_1.weight"))
+        if stored and stored.dtype == "float32":
+            model.vision.time_embedder.float()
+
+    names = {key: name(key) for key in model.state_dict()}
+    pruned = defaultdict(list)
+    for key in whole.state_dict():
+        if key not in names and name(key) in contents.entries:
+            pruned[_PART_OF[key.partition(".")[0]]].append(name(key))
+    rules = [Rule(f"pruned {DESCRIPTIONS[flag]}", _pattern(keys)) for flag, keys in pruned.items()]
+    encoder = VISION_ENCODER.replace("(net", "(net_ema", 1) if has_ema and use_ema else VISION_ENCODER
+    if any(re.fullmatch(encoder, key) for key in contents.entries):
+        rules.append(Rule("vision encoder, unused for text", encoder))
+    if has_ema and any(key.startswith("net.") for key in contents.entries):
+        rules.append(Rule("weights before EMA", r"net\..+") if use_ema else Rule("EMA weights", r"net_ema\..+"))
+    return _match(model, contents, names, rules, cast=dtype != "auto")
+
+
+def match_vae(checkpoint: Checkpoint, dtype: str = "auto") -> Match[Vae]:
+    folder = checkpoint.folder("vae/*") / "vae"
+    config, contents = read_config(folder / "config.json"), read_contents(folder)
+    with torch.device("meta"):
+        vae = Vae(config).to(_stored_dtype(contents, "post_quant_conv.weight", dtype))
+    if vae.channels != checkpoint.config.latent_channel:
+        raise InputError(
+            f"the VAE has {vae.channels} latent channels, and the network {checkpoint.config.latent_channel}"
+        )
+    names = {key: key.removeprefix("wan.") for key in vae.state_dict()}
+    return _match(vae, contents, names, [], cast=dtype != "auto")
+
+
+def identity(digests: dict[str, str]) -> dict[str, str]:
+    """One digest for each part, taken over upstream's key names so that renaming a live module does not move it."""
+    parts: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, md5 in digests.items():
+        part = key.partition(".")[0]
+        parts[part if part in _PART_OF else "reasoner"][stored_name(key, Layout.DCP)] = md5
+    return {part: digest(keys) for part, keys in parts.items()}

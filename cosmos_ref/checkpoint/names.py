@@ -1,0 +1,95 @@
+"""The one table of key names. Layouts differ in names only: no tensor is transposed, split or fused."""
+
+import re
+from collections.abc import Container
+from enum import Enum
+
+from torch import Tensor
+
+from ..errors import InputError
+from ..model.network import Cosmos3
+
+
+class Layout(Enum):
+    DCP = 0
+    PUBLISHED = 1
+    TRANSFORMERS = 2
+
+
+# Live, DCP, published, transformers ("-": not stored there). The first row that fits wins, and the rest of the key
+# is kept. # is a layer's number and * one word. Capitals are spelled out in _SHORT.
+_TABLE = """
+embed_tokens                    LM.embed_tokens              embed_tokens             HF.embed_tokens
+lm_head                         net.language_model.lm_head   lm_head                  lm_head
+reasoner.norm                   LM.norm                      norm                     HF.norm
+reasoner.A.o_proj               LM.A.o_proj                  A.to_out                 HF.A.o_proj
+reasoner.A.*_proj               LM.A.*_proj                  A.to_*                   HF.A.*_proj
+reasoner.A.*_norm               LM.A.*_norm                  A.norm_*                 HF.A.*_norm
+reasoner.L                      LM.L                         L                        HF.L
+generator.norm                  LM.norm_moe_gen              norm_moe_gen             -
+generator.text_key_norms.#      LM.A.k_norm_und_for_gen      A.k_norm_und_for_gen     -
+generator.A.o_proj              LM.A.o_proj_moe_gen          A.to_add_out             -
+generator.A.*_proj              LM.A.*_proj_moe_gen          A.add_*_proj             -
+generator.A.*_norm              LM.A.*_norm_moe_gen          A.norm_added_*           -
+generator.L.*                   LM.L.*_moe_gen               L.*_moe_gen              -
+vision.time_embedder.linear_1   net.time_embedder.mlp.0      time_embedder.linear_1   -
+vision.time_embedder.linear_2   net.time_embedder.mlp.2      time_embedder.linear_2   -
+vision.proj_in                  net.vae2llm                  proj_in                  -
+vision.proj_out                 net.llm2vae                  proj_out                 -
+action.proj_in                  net.action2llm               action_proj_in           -
+action.proj_out                 net.llm2action               action_proj_out          -
+action.modality_embed           net.action_modality_embed    action_modality_embed    -
+sound.proj_in                   net.sound2llm                audio_proj_in            -
+sound.proj_out                  net.llm2sound                audio_proj_out           -
+sound.modality_embed            net.sound_modality_embed     audio_modality_embed     -
+"""
+_SHORT = {"LM": "net.language_model.model", "HF": "model.language_model", "L": "layers.#", "A": "layers.#.self_attn"}
+_NEMOTRON_MLP = {".up_proj.": ".fc1.", ".down_proj.": ".fc2."}  # transformers' names, for this family alone.
+
+VISION_ENCODER = (
+    r"(net\.language_model\.visual|model\.visual|model\.projector"
+    r"|blocks|patch_embed|pos_embed|merger|deepstack_merger_list)\..+"
+)
+
+
+def _rows() -> list[tuple[re.Pattern[str], list[str]]]:
+    rows = []
+    for line in _TABLE.strip().splitlines():
+        live, *stored = (".".join(_SHORT.get(word, word) for word in name.split(".")) for name in line.split())
+        pattern = live.replace(".", r"\.").replace("#", r"(?P<layer>\d+)").replace("*", r"(?P<word>\w+)")
+        templates = [name.replace("#", r"\g<layer>").replace("*", r"\g<word>") for name in stored]
+        rows.append((re.compile(rf"{pattern}(?=\.|$)"), templates))
+    return rows
+
+
+_ROWS = _rows()
+
+
+def stored_name(live: str, layout: Layout, nemotron: bool = False) -> str:
+    for pattern, templates in _ROWS:
+        if (match := pattern.match(live)) and templates[layout.value] != "-":
+            name = match.expand(templates[layout.value]) + live[match.end() :]
+            if layout is Layout.TRANSFORMERS and nemotron:
+                for ours, theirs in _NEMOTRON_MLP.items():
+                    name = name.replace(ours, theirs)
+            return name
+    raise KeyError(f"{live} has no name in the {layout.name.lower()} layout")
+
+
+def stored_state(model: Cosmos3, layout: Layout) -> dict[str, Tensor]:
+    """The model's state dict as a checkpoint of this layout names it. It can be passed to `dcp.save` or `dcp.load`."""
+    nemotron = model.config.is_nemotron
+    return {stored_name(key, layout, nemotron): tensor for key, tensor in model.state_dict().items()}
+
+
+def layout_of(keys: Container[str]) -> Layout:
+    """Judged by the token embedding, which every checkpoint has."""
+    names = {layout: stored_name("embed_tokens.weight", layout) for layout in Layout}
+    for layout, name in names.items():
+        if name in keys or ema_name(name) in keys:
+            return layout
+    raise InputError(f"the checkpoint has no token embedding under any known name: {', '.join(names.values())}")
+
+
+def ema_name(name: str) -> str:
+    return re.sub(r"^net\.", "net_ema.", name)

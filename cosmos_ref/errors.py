@@ -1,0 +1,17 @@
+"""The errors that users are meant to see."""
+
+from pydantic import ValidationError
+
+
+class InputError(ValueError):
+    """Bad flags, samples or checkpoint. The command line prints it and exits with 2."""
+
+
+class PrunedError(RuntimeError):
+    """A part that was left out of the model was used."""
+
+
+def explain(error: ValidationError) -> str:
+    """One line that names each field and what is wrong with it."""
+    problems = ((".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")) for e in error.errors())
+    return "; ".join(f"{field}: {message}" if field else message for field, message in problems)

@@ -1,0 +1,65 @@
+"""Command-line flags made from the fields of a pydantic model, so that each is declared once."""
+
+import argparse
+from collections.abc import Collection, Iterable
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
+
+# Upstream's flags for what is not implemented. Each is accepted with the value that asks for nothing.
+OTHER_SWITCHES = (
+    "diffusion_cache",
+    "use_torch_compile",
+    "use_cuda_graphs",
+    "benchmark",
+    "profile",
+    "offload_guardrail_models",
+)
+OTHER_VALUES = {
+    "sampler": "unipc",
+    "max_num_seqs": "1",
+    "warmup": "0",
+    "num_iterations": "1",
+    "quantization_method": "none",
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, model: type[BaseModel], names: Iterable[str]) -> None:
+    """Flags that are not given stay out of the namespace. Values stay text, for the model to validate."""
+    group = parser.add_argument_group(title)
+    for name in names:
+        field = model.model_fields[name]
+        options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
+        shown = "" if field.is_required() or field.default in (None, "", ()) else f"(default: {field.default})"
+        text = f"{field.description or ''} {shown}".strip().replace("%", "%%")
+        if field.annotation is bool:
+            group.add_argument(flag(name), nargs="?", const=True, metavar="BOOL", help=text, **options)
+            group.add_argument(flag(f"no_{name}"), action="store_false", **options)
+            continue
+        if any(get_origin(kind) is tuple for kind in (field.annotation, *get_args(field.annotation))):
+            options["nargs"] = "+"
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        aliases = ["-n"] if name == "num_outputs" else []
+        group.add_argument(*aliases, flag(name), metavar="|".join(choices) or "VALUE", help=text, **options)
+
+
+def add_other_flags(parser: argparse.ArgumentParser) -> None:
+    for name in OTHER_SWITCHES:
+        parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, default=False, help=argparse.SUPPRESS)
+    for name, value in OTHER_VALUES.items():
+        parser.add_argument(flag(name), default=value, help=argparse.SUPPRESS)
+
+
+def unsupported_flags(options: argparse.Namespace) -> list[str]:
+    switches = [flag(name) for name in OTHER_SWITCHES if getattr(options, name)]
+    return switches + [
+        f"{flag(n)} {getattr(options, n)}" for n, v in OTHER_VALUES.items() if getattr(options, n).lower() != v
+    ]
+
+
+def given(options: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if name in names}

@@ -1,0 +1,1 @@
+"""Sampling: the diffusion loop and the reasoner's decoding."""

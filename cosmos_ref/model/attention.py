@@ -1,0 +1,90 @@
+"""Who attends to whom. Text is causal and never sees generated tokens; those see all text and each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .rope import Rope
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+    return F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=causal, enable_gqa=True)[0]
+
+
+class DecodeCache:
+    """Causal attention for the reasoner: the whole prompt in the first forward, then one token in each."""
+
+    def __init__(self, rope: Rope) -> None:
+        """`rope` covers every position that may be reached."""
+        self._rope, self._start, self._stop, self._current = rope, 0, 0, rope
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def advance(self, count: int) -> None:
+        if self._stop and count != 1:
+            raise ValueError(f"after the prompt, tokens come one at a time, not {count}")
+        self._start, self._stop = self._stop, self._stop + count
+        self._current = self._rope.rows(self._start, self._stop)
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if layer not in self._layers:
+            shape = (len(k), *self._rope.cos.shape)
+            self._layers[layer] = k.new_empty(shape), v.new_empty(shape)
+        keys, values = self._layers[layer]
+        keys[:, self._start : self._stop] = self._current.rotate(k)
+        values[:, self._start : self._stop] = v
+        return attention(self._current.rotate(q), keys[:, : self._stop], values[:, : self._stop], self._start == 0)
+
+
+@dataclass
+class TextContext:
+    """A prompt's keys and values in each layer, as the generation tower sees them. The same at every step."""
+
+    keys: list[Tensor] = field(default_factory=list)
+    values: list[Tensor] = field(default_factory=list)
+
+
+@dataclass
+class TextRecorder:
+    """Causal attention over a prompt that fills a `TextContext` on the way."""
+
+    rope: Rope
+    key_norms: nn.ModuleList | None
+    context: TextContext = field(default_factory=TextContext)
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys = self.rope.rotate(k)
+        self.context.keys.append(keys if self.key_norms is None else self.rope.rotate(self.key_norms[layer](k)))
+        self.context.values.append(v)
+        return attention(self.rope.rotate(q), keys, v, causal=True)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One sequence of a generation forward: its text, and the positions of its generated tokens."""
+
+    text: TextContext
+    rope: Rope
+
+
+@dataclass(frozen=True)
+class JointAttention:
+    """Each branch attends to its own text and tokens. Nothing is padded, so prompts may differ in length."""
+
+    branches: Sequence[Branch]
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        lengths = [len(branch.rope.cos) for branch in self.branches]
+        mixed = [
+            attention(
+                branch.rope.rotate(queries),
+                torch.cat((branch.text.keys[layer], branch.rope.rotate(keys)), 1),
+                torch.cat((branch.text.values[layer], values), 1),
+            )
+            for branch, queries, keys, values in zip(
+                self.branches, *(x.split(lengths, 1) for x in (q, k, v)), strict=True
+            )
+        ]
+        return mixed[0] if len(mixed) == 1 else torch.cat(mixed, 1)

@@ -1,0 +1,58 @@
+"""The Mixture-of-Transformers: a reasoner tower for text and a generation tower for everything else."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..parts import Parts
+from .attention import Branch, DecodeCache, JointAttention, TextContext, TextRecorder
+from .config import ModelConfig
+from .heads import VisionHeads, action_heads, embedding, sound_heads
+from .pruned import Pruned
+from .rope import Rope, make_rope, text_positions
+from .tower import RMSNorm, Tower
+
+
+class GenerationTower(Tower):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config, config.qk_norm_for_diffusion)
+        norms = (RMSNorm(config, config.head_dim) for _ in self.layers)
+        self.text_key_norms = nn.ModuleList(norms) if config.has_text_key_norm else None
+
+
+class Cosmos3(nn.Module):
+    def __init__(self, config: ModelConfig, parts: Parts = Parts()) -> None:  # noqa: B008
+        super().__init__()
+        self.config, self.parts = config, parts
+
+        def part(flag: str, build: Callable[[ModelConfig], nn.Module]) -> Any:
+            return build(config) if getattr(parts, flag) else Pruned(flag)
+
+        self.embed_tokens = embedding(config.vocab_size, config.hidden_size)
+        self.reasoner = Tower(config, config.qk_norm_for_text)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.generator: GenerationTower = part("include_gen_pathway", GenerationTower)
+        self.vision: VisionHeads = part("vision_gen", VisionHeads)
+        self.action = part("action_gen", action_heads) if config.action_gen else None
+        self.sound = part("sound_gen", sound_heads) if config.sound_gen else None
+
+    def rope(self, positions: Tensor) -> Rope:
+        return make_rope(self.config, positions, self.embed_tokens.weight)
+
+    def next_logits(self, ids: Tensor, cache: DecodeCache) -> Tensor:
+        """The logits of the token after `ids`, which continue what `cache` holds."""
+        cache.advance(len(ids))
+        return self.lm_head(self.reasoner(self.embed_tokens(ids), cache)[-1:])[0]
+
+    def encode_text(self, ids: Tensor) -> TextContext:
+        """Run a generation prompt through the reasoner tower, once for all steps."""
+        recorder = TextRecorder(self.rope(text_positions(len(ids))), self.generator.text_key_norms)
+        self.reasoner(self.embed_tokens(ids), recorder)
+        return recorder.context
+
+    def forward(self, patches: Tensor, timestep: Tensor, branches: Sequence[Branch]) -> Tensor:
+        """The velocity of noisy latent `patches` [tokens, values], the branches' tokens lying end to end."""
+        x = self.vision.proj_in(patches.to(self.embed_tokens.weight.dtype))
+        x = x + self.vision.time_embedder(timestep).to(x.dtype)
+        return self.vision.proj_out(self.generator(x, JointAttention(branches)))

@@ -1,0 +1,1 @@
+"""Files and flags to validated samples, and samples to prompts."""
