@@ -101,7 +101,7 @@ def _layer(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 def load_samples(
     patterns: Sequence[str | Path], flags: Mapping[str, Any] | None = None, *, skip_invalid: bool = False
 ) -> tuple[list[Sample], list[Invalid]]:
-    """The samples in these files and globs, in sorted order. `flags` override their fields; with no file they are one."""
+    """The samples in these files and globs, sorted. `flags` override their fields, or alone make one sample."""
     overrides = _layer(flags or {}, Path.cwd())
     records = [(path.parent, *record) for path in _paths(patterns) for record in _records(path)]
     if not patterns:

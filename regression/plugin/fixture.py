@@ -97,7 +97,8 @@ class Golden:
                 self._fail(path, f"not recorded: {refusal}")
         # Syrupy's own numbering counts the named goldens too, so the number is passed as a name.
         snapshot = self._snapshot.with_defaults()
-        if not (snapshot(name=str(index) if index else None) == record):
+        matched = snapshot(name=str(index) if index else None) == record
+        if not matched:
             error_in_store = snapshot.executions[0].exception
             self._fail(path, f"cannot be stored: {error_in_store}" if recording else problem)
         return True

@@ -152,6 +152,11 @@ for _name in "amax amin aminmax clamp clamp_max clamp_min fmax fmin hardtanh max
     _selection(_name)
 
 
+@rule("allclose", composite=True)
+def allclose(*args: Any) -> bool:
+    return bool(torch.isclose(*args).all())
+
+
 @rule("_to_copy")
 def to_copy(x: Tensor, **options: Any) -> Tensor:
     if x.dtype is torch.float64 and options.get("dtype") in HALVES:

@@ -32,7 +32,7 @@ def _volume(x: Tensor) -> Tensor:
 
 def _blocks(shape: Sequence[int], pixels: int) -> Iterator[tuple[slice, ...]]:
     """Boxes of about `pixels` elements that tile [batch, depth, height, width], one frame deep."""
-    batch, depth, height, width = shape
+    height, width = shape[2:]
     across = min(width, pixels)
     down = min(height, max(1, pixels // across))
     steps = (max(1, pixels // (across * down)), 1, down, across)

@@ -118,6 +118,8 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
 
 @rule("kthvalue")
 def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    if x.ndim == 0:
+        return x.kthvalue(k)
     picked = (part.narrow(dim, k - 1, 1) for part in sort(x, dim))
     return tuple((part if keepdim else part.squeeze(dim)).contiguous() for part in picked)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -36,7 +37,7 @@ class _Mode(TorchDispatchMode):
         try:
             return _handler(func)(*args, **kwargs) if kwargs else _handler(func)(*args)
         except UnsupportedOp as error:
-            if not hasattr(error, "op"):
+            if not hasattr(error, "op") and func.namespace != "prims":
                 error.op = func  # type: ignore[attr-defined]
                 error.args = (_explain(func, str(error)),)
             raise
@@ -164,13 +165,13 @@ def _resolve(op: OpOverload) -> Handler:
     name = op.overloadpacket.__name__
     functional = name.removesuffix("_") if not name.endswith("__") else name
     outs = [argument.name for argument in op._schema.arguments if argument.is_out]
-    composite = torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(
-        DispatchKey.CompositeImplicitAutograd
+    composite = torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), DispatchKey.CompositeImplicitAutograd
     )
     if op.namespace in ("profiler", "prim"):
         return op
-    if op.namespace == "prims":  # What torch's decompositions end in; each has an ATen definition.
-        return _under_mode(op.prim_impl)  # type: ignore[attr-defined]
+    if op.namespace == "prims":
+        return _primitive(op)
     if op.namespace == "aten":
         if functional in EXACT:
             return op
@@ -188,6 +189,22 @@ def _resolve(op: OpOverload) -> Handler:
         return _under_mode(_foreach(name.removeprefix("_foreach_")))
     decomposition = decomposition_table.get(op)
     return _integers_or(op, _under_mode(decomposition) if decomposition else None)
+
+
+def _primitive(op: OpOverload) -> Handler:
+    """torch's decompositions end in prims, which are defined by ATen ops. Coming back to one means none had a rule."""
+    definition, threads_inside = _under_mode(op.prim_impl), set()  # type: ignore[attr-defined]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if (thread := threading.get_ident()) in threads_inside:
+            raise UnsupportedOp
+        threads_inside.add(thread)
+        try:
+            return definition(*args, **kwargs)
+        finally:
+            threads_inside.remove(thread)
+
+    return run
 
 
 def _replaced(op: OpOverload, name: str) -> Handler:

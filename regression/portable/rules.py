@@ -58,7 +58,7 @@ _COPIES = """
     embedding flip gather im2col index index_select lift_fresh_copy masked_fill masked_scatter masked_select
     pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d repeat repeat_interleave
     replication_pad1d replication_pad2d replication_pad3d roll select_backward select_scatter slice_backward
-    slice_scatter stack take tril triu where index_fill
+    slice_scatter as_strided_scatter stack take tril triu where index_fill
 """
 _STORAGE = """
     _efficientzerotensor _local_scalar_dense _pin_memory empty empty_like empty_permuted empty_strided eye fill full
@@ -70,7 +70,7 @@ _COMPARISONS = """
     _assert_async _assert_tensor_metadata _is_all_true _is_any_true all any argmax argmin bucketize count_nonzero eq
     equal ge gt isin isinf isnan isneginf isposinf le logical_and logical_not logical_or logical_xor lt ne nonzero
     searchsorted signbit adaptive_max_pool2d adaptive_max_pool3d max_pool2d_with_indices max_pool3d_with_indices
-    threshold threshold_backward
+    threshold threshold_backward cummax cummin
 """
 _ROUNDINGS = "ceil copysign floor frexp nan_to_num neg nextafter sign trunc"
 EXACT = frozenset(" ".join((_VIEWS, _COPIES, _STORAGE, _COMPARISONS, _ROUNDINGS)).split())

@@ -55,7 +55,7 @@ def remembered(owner: Tensor, view: Tensor, make: Callable[[], Sliced], purpose:
     key = (view.storage_offset(), view.shape, view.stride(), view.dtype, purpose)
     version = 0 if owner.is_inference() else owner._version  # Counts writes made by other threads.
     known = _cache.by_storage.get(address, {}).get(key)
-    if known is not None and known[0] == version:
+    if known is not None and known[0] == version and known[1] is storage:
         return known[2]
     if known is None:
         if sum(_cache.spent.values()) + view.numel() * 8 > BUDGET:

@@ -1,0 +1,124 @@
+import hashlib
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from cosmos_ref.checkpoint.source import EMBEDDED
+from cosmos_ref.cli import main
+from regression import digest
+from tests.support import DATA, python
+
+
+def infer(out, *flags):
+    return main(
+        ["infer", "-o", str(out), "--num-steps", "2", "--max-new-tokens", "4", "--device", "cpu", *map(str, flags)]
+    )
+
+
+def record(folder):
+    return json.loads((folder / "sample_outputs.json").read_text())
+
+
+def test_upstreams_examples_write_upstreams_layout(tmp_path):
+    inputs = (DATA / "t2i.json", DATA / "reasoner.json")
+    python("-m", "cosmos_ref", "infer", "-i", *inputs, "-o", tmp_path, "--seed=0", "--debug", "--no-diffusion-cache")
+    each = ("output.safetensors", "sample_args.json", "sample_outputs.json")
+    assert {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()} == {
+        "console.log",
+        "debug.log",
+        *(f"t2i/{name}" for name in (*each, "vision.jpg")),
+        *(f"reasoner/{name}" for name in (*each, "reasoner_text.txt")),
+    }
+    picture, tensors = record(tmp_path / "t2i"), load_file(tmp_path / "t2i/output.safetensors")
+    assert (picture["status"], picture["seed"], picture["args"]["resolution"]) == ("success", 0, "256")
+    assert picture["md5"] == {name: digest(tensors[name]) for name in ("latents", "vision")}
+    assert tensors["latents"].shape == (1, 16, 1, 16, 16)
+    jpeg = tmp_path / "t2i/vision.jpg"
+    assert picture["file_md5"]["vision.jpg"] == hashlib.md5(jpeg.read_bytes()).hexdigest()
+    shown = torch.from_numpy(np.array(Image.open(jpeg))).float().mean(-1) / 255
+    assert torch.corrcoef(torch.stack((shown.flatten(), tensors["vision"].mean(0).flatten())))[0, 1] > 0.8
+    text = (tmp_path / "reasoner/reasoner_text.txt").read_text("utf-8")
+    assert text and record(tmp_path / "reasoner")["outputs"][0]["content"] == {"reasoner_text": text}
+
+
+def test_a_drawn_seed_is_printed_recorded_and_reproduces(tmp_path, capsys):
+    assert infer(tmp_path / "a", "--prompt", "x") == 0
+    first, shown = record(tmp_path / "a/sample"), capsys.readouterr().err
+    assert f"seed {first['seed']}" in shown and "2/2" in shown
+    assert infer(tmp_path / "b", "-i", tmp_path / "a/sample/sample_args.json") == 0
+    assert record(tmp_path / "b/sample")["md5"] == first["md5"]
+
+
+def test_output_i_uses_seed_plus_i(tmp_path):
+    assert (
+        infer(tmp_path / "a", "--prompt", "x", "--seed", 5, "-n", 2)
+        == infer(tmp_path / "b", "--prompt", "x", "--seed", 6)
+        == 0
+    )
+    first, second = (record(tmp_path / "a/sample" / i)["md5"] for i in "01")
+    assert first != second == record(tmp_path / "b/sample")["md5"]
+
+
+def test_flags_reach_the_model(tmp_path, monkeypatch):
+    from cosmos_ref.model.network import Cosmos3
+
+    seen, forward = [], Cosmos3.forward
+    monkeypatch.setattr(Cosmos3, "forward", lambda model, *args: seen.append(len(args[2])) or forward(model, *args))
+    assert infer(tmp_path, "--prompt", "x", "--use-batched-cfg", "--guidance-interval", 900, 1000) == 0
+    assert seen == [2, 1]
+    assert infer(tmp_path, "--prompt", "x", "--normalize-cfg", "False", "--dtype", "float32") == 0
+    assert seen[2:] == [1] * 4
+    assert record(tmp_path / "sample")["settings"]["dtype"] == "float32"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "-i, or a --prompt"),
+        (["-i", DATA / "t2i.json", "--guidance", "9"], "guidance"),
+        (["-i", DATA / "absent.json"], "absent.json"),
+        (["--prompt", "x", "--checkpoint-path", "Cosmos3-Huge"], "Cosmos3-Edge"),
+        (["--prompt", "x", "--checkpoint-path", DATA], "neither a DCP"),
+        (["--prompt", "x", "--device", "tpu"], "cuda:N"),
+        (["--prompt", "x", "--dtype", "int8"], "dtype"),
+        (["--prompt", "x", "--sampler", "edm", "--diffusion-cache"], "not supported: --diffusion-cache, --sampler edm"),
+        (["--prompt", "x", "--cfgp-size", "2"], "world size"),
+        (["--prompt", "x", "--model-mode", "reasoner", "--max-new-tokens", "999999"], "the limit is 131072"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(tmp_path, capsys, flags, message):
+    assert infer(tmp_path, *flags) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert not list(tmp_path.glob("*/*"))
+
+
+def test_duplicate_names_are_refused_and_invalid_samples_can_be_skipped(tmp_path):
+    lines = tmp_path / "in.jsonl"
+    lines.write_text('{"name": "a", "num_frames": 1}\n{"name": "A", "num_frames": 1}')
+    assert infer(tmp_path, "-i", lines) == 2
+    lines.write_text('{"name": "a", "num_frames": 1}\n{"name": "../b"}')
+    assert infer(tmp_path, "-i", lines, "--skip-invalid-samples") == 0
+    assert [record(tmp_path / name)["status"] for name in ("a", "in_1")] == ["success", "skip"]
+
+
+@pytest.mark.parametrize("keep_going", [False, True])
+def test_a_failure_is_recorded_and_leaves_no_stale_success(tmp_path, keep_going):
+    broken = (
+        shutil.copytree(EMBEDDED / "tiny-edge", tmp_path / "broken") / "transformer/diffusion_pytorch_model.safetensors"
+    )
+    state = {key: value.clone() for key, value in load_file(broken).items()}
+    state["proj_out.bias"][0] = torch.nan
+    save_file(state, broken)
+    lines = tmp_path / "in.jsonl"
+    lines.write_text('{"name": "a", "num_frames": 1}\n{"name": "b", "model_mode": "reasoner", "prompt": "x"}')
+    assert infer(tmp_path, "-i", lines) == 0
+    shutil.rmtree(tmp_path / "b")
+    assert infer(tmp_path, "-i", lines, "--checkpoint-path", tmp_path / "broken", *["--keep-going"] * keep_going) == 1
+    assert record(tmp_path / "a")["status"] == "error" and "NaN" in record(tmp_path / "a")["message"]
+    assert not (tmp_path / "a/vision.jpg").exists()
+    assert (tmp_path / "b/reasoner_text.txt").exists() == keep_going
