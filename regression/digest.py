@@ -57,7 +57,7 @@ def _tensor_bytes(x: "Tensor") -> Any:
     if not x.numel():
         return b""
     flat = x.contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
-    return torch.from_dlpack(flat).numpy()  # `numpy()` on the tensor itself would mark its storage as shared.
+    return torch.from_dlpack(flat).numpy()  # `flat.numpy()` would stop the caller's tensor from ever being resized.
 
 
 def digest(value: Any) -> str:

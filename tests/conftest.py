@@ -3,6 +3,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=("cpu", "cuda"), help="where the gate's cases run")
+    parser.addoption("--download", action="store_true", help="also run the tests that download models")
 
 
 def pytest_configure(config):
@@ -20,6 +21,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and item.config.getoption("--device") != "cuda":
         pytest.skip(f"NOT RUN: {item.name} needs --device cuda")
+    if item.get_closest_marker("download") and not item.config.getoption("--download"):
+        pytest.skip(f"NOT RUN: {item.name} needs --download")
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ def _read_chunk(chunk: Chunk, dtype: torch.dtype) -> Tensor:
     with chunk.file.open("rb", buffering=0) as file:
         file.seek(chunk.start)
         data = torch.empty(chunk.length, dtype=torch.uint8, device="cpu")
-        # Through DLPack, because `data.numpy()` would mark the storage as shared for good.
+        # Through DLPack, because `data.numpy()` would pin the storage's size, and FSDP resizes it.
         rest = memoryview(torch.from_dlpack(data).numpy())  # type: ignore[arg-type]
         whole = rest
         while rest:

@@ -148,7 +148,11 @@ def _selection(name: str) -> None:
         return result
 
 
-for _name in "amax amin aminmax clamp clamp_max clamp_min fmax fmin hardtanh max maximum min minimum relu".split():
+_SELECTIONS = """
+    _unique2 amax amin aminmax clamp clamp_max clamp_min fmax fmin hardtanh max maximum min minimum relu
+    unique_consecutive
+"""
+for _name in _SELECTIONS.split():
     _selection(_name)
 
 

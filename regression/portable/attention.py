@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .functions import precise
 from .grid import leading_power, signs, snap_, with_non_finite
+from .memory import scratch
 from .products import Rows, finish, product, require_real32, slice_rows
 from .rules import BLOCK, rule
 
@@ -29,8 +30,8 @@ def _integer_weights_(scores: Tensor) -> Tensor:
     """exp(score - largest) * 2 ** WEIGHT_BITS, correctly rounded to an integer. Overwrites `scores`."""
     peak = scores.amax(-1, keepdim=True).nan_to_num_(torch.nan, torch.inf, 0.0)  # An all-masked row gets zeros.
     exponents = scores.sub_(peak).mul_(LOG2_E).add_(WEIGHT_BITS).clamp_min_(-2.0)
-    estimate = exponents.exp2()
-    weights = estimate.round()
+    estimate = torch.exp2(exponents, out=scratch("estimate", scores.shape, scores))
+    weights = torch.round(estimate, out=scratch("weights", scores.shape, scores))
     doubt = 0.5 - 2.0 ** (WEIGHT_BITS - 49)  # Allows exp2 an error of 8 units in the last place.
     misses = estimate.sub_(weights).abs_().view(-1, scores.shape[-1])
     for row in (misses.amax(-1) > doubt).nonzero().flatten().tolist():
@@ -45,8 +46,9 @@ def _integer_weights_(scores: Tensor) -> Tensor:
 def _mix(weights: Tensor, values: Rows, units: Tensor) -> Tensor:
     """The weighted mean of value rows, each of which is `values` times its power of two in `units` [..., 1, keys]."""
     mass = weights.sum(-1, keepdim=True)
-    largest_unit = torch.minimum(weights, units * TINY).amax(-1, keepdim=True)  # Among the keys that have weight.
-    special = None if values.finite else weights.sign() @ signs(values.source)
+    spare = scratch("estimate", weights.shape, weights)
+    largest_unit = torch.minimum(weights, units * TINY, out=spare).amax(-1, keepdim=True)  # Of keys that have weight.
+    special = None if values.finite else weights.sign() @ signs(values.source())
     folded = snap_(weights.mul_(units), leading_power(largest_unit.mul_(mass).mul_(1 / TINY)), MIX_BITS)
     mixed = folded @ values.high
     if values.low is not None:
@@ -69,7 +71,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, 
     """q and out are [heads, group, queries, width], k and v [heads, keys, width]; the mask broadcasts over scores."""
     heads, group, queries, _ = q.shape
     units = leading_power(v.nan_to_num(0.0, 0.0, 0.0).abs().amax(-1, keepdim=True)).clamp_min_(TINY)
-    all_keys, all_values = slice_rows(k), slice_rows(v / units, VALUE_BITS)
+    all_keys, all_values = slice_rows(k, into="right"), slice_rows(v / units, VALUE_BITS, into="values")
     for rows in query_blocks(queries, heads * group * k.shape[1], group):
         seen = min(rows.stop, k.shape[1]) if causal else k.shape[1]
         keys, values = (x if seen == k.shape[1] else x.map(lambda t: t[:, :seen]) for x in (all_keys, all_values))  # noqa: B023

@@ -6,15 +6,16 @@ Every pixel has its own scale, so an output depends on its receptive field alone
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .memory import remembered
 from .products import Rows, finish, product, require_real32, slice_rows
 from .rules import BLOCK, narrow, rule
 from .sums import sum_
-from .weights import remembered
 
 Triple = tuple[int, ...]
 MIN_PIXELS = 1024
@@ -76,8 +77,8 @@ def _forward(
     def slice_weight() -> Rows:  # [*kernel, groups, outputs of a group, inputs of a group]
         return slice_rows(weight.unflatten(0, (groups, -1)).permute(3, 4, 5, 0, 1, 2).contiguous())
 
-    weights = remembered(owner, weight, slice_weight, groups) or slice_weight()
-    by_tap = {tap: weights.map(lambda w: w[tap]) for tap in _taps(kernel)}  # noqa: B023
+    weights = remembered(owner, ("convolution", groups), slice_weight) or slice_weight()
+    by_tap = {tap: weights.map(itemgetter(tap)) for tap in _taps(kernel)}
     out = x.new_empty(len(x), len(weight), *size)
     bias = None if bias is None else bias.view(groups, 1, -1)
     for batch, *box in _blocks((len(x), *size), max(MIN_PIXELS, BLOCK // max(x.shape[1], len(weight)))):
@@ -117,7 +118,7 @@ def _transposed(
                 writes.append(slice(first * s + shift, (stop - 1) * s + shift + 1, s))
             if (source := x[batch, :, *reads]).numel():
                 pixels = _pixels(source, groups)
-                spread = product(slice_rows(pixels.flatten(1, 4)), weights.map(lambda w: w[tap]))  # noqa: B023
+                spread = product(slice_rows(pixels.flatten(1, 4)), weights.map(itemgetter(tap)))
                 summed[:, :, *writes] += spread.view(*pixels.shape[:-1], outputs)
         done = finish(summed, x.dtype, None if bias is None else bias.view(groups, 1, 1, 1, 1, -1))
         target.unflatten(1, (groups, -1)).copy_(done.transpose(0, 1).movedim(-1, 2))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import UnsupportedOp
+from .arithmetic import divide
 from .rules import narrow, rule
 from .sums import scattered_total
 
@@ -155,3 +156,14 @@ def _max_pool(rank: int) -> None:
 
 _max_pool(2)
 _max_pool(3)
+
+
+@rule("histc")
+def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    values = x.flatten().double()
+    if low == high and x.numel():
+        low, high = values.min().item(), values.max().item()
+    if low == high:
+        low, high = low - 1, high + 1
+    inside = values[(values >= low) & (values <= high)]
+    return divide((inside - low) * bins, high - low).long().clamp_max(bins - 1).bincount(minlength=bins).to(x.dtype)

@@ -16,9 +16,9 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from . import UnsupportedOp, attention, convolution, fourier, norms, random, resampling, uniform  # noqa: F401
+from . import UnsupportedOp, attention, convolution, fourier, norms, random, resampling, solving, uniform  # noqa: F401
+from .memory import cache_scope
 from .rules import EXACT, RULES, Rule
-from .weights import cache_scope, forget
 
 aten = torch.ops.aten
 Handler = Callable[..., Any]
@@ -158,7 +158,8 @@ def _integers_or(op: OpOverload, otherwise: Handler | None) -> Handler:
     return run
 
 
-def _resolve(op: OpOverload) -> Handler:
+@cache
+def _handler(op: OpOverload) -> Handler:
     for key in (op, op.overloadpacket):
         if key in _user_rules:
             return op if (function := _user_rules[key]) is None else _under_mode(function)
@@ -168,8 +169,10 @@ def _resolve(op: OpOverload) -> Handler:
     composite = torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
         op.name(), DispatchKey.CompositeImplicitAutograd
     )
-    if op.namespace in ("profiler", "prim"):
-        return op
+    if op.namespace in ("profiler", "prim") or not any(
+        word in str(op._schema) for word in ("Tensor", "float", "Scalar")
+    ):
+        return op  # Bookkeeping, such as the version check that torchvision makes when it is imported.
     if op.namespace == "prims":
         return _primitive(op)
     if op.namespace == "aten":
@@ -209,8 +212,8 @@ def _primitive(op: OpOverload) -> Handler:
 
 def _replaced(op: OpOverload, name: str) -> Handler:
     """The ops that `uniform` keeps in one piece. Under inference_mode they come straight here."""
-    if name == "dropout":
-        return _under_mode(uniform.dropout)
+    if name not in RULES:
+        return _under_mode(uniform.REPLACED[name])
     whole = _from_rule(op, RULES[name])
     if name != "scaled_dot_product_attention":
         return whole
@@ -229,25 +232,5 @@ def _foreach(name: str) -> Handler:
             op = aten.linalg_vector_norm if name == "norm" else getattr(aten, name)
             results = [op(*row, **kwargs) for row in rows]
         return None if name.endswith("_") else results
-
-    return run
-
-
-@cache
-def _handler(op: OpOverload) -> Handler:
-    handler = _resolve(op)
-    written = [(i, a.name) for i, a in enumerate(op._schema.arguments) if a.alias_info and a.alias_info.is_write]
-    if not written:
-        return handler
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return handler(*args, **kwargs)
-        finally:
-            for position, name in written:
-                value = args[position] if position < len(args) else kwargs.get(name)
-                for target in value if isinstance(value, list) else (value,):
-                    if isinstance(target, Tensor):
-                        forget(target)
 
     return run

@@ -12,15 +12,19 @@ from torch import Tensor
 
 from . import UnsupportedOp
 from .grid import leading_power, signs, snap_, with_non_finite
+from .memory import remembered, scratch
 from .rules import BLOCK, narrow, rule, widen
-from .weights import remembered
 
 SMALL = 2.0**-8
 """A row gets a second slice if half of its non-zero entries are smaller than this share of its largest."""
 FEW_BITS = 19
 """Rows so long that a slice has fewer bits than this always get a second one."""
-TILE = 1024
-"""Rows of either operand in one GEMM, which bounds the float64 working memory. Never affects bits."""
+TILE, TILE_ELEMENTS = 1024, 1 << 23
+"""The most input rows in one GEMM, and the most weights. They bound memory, and never affect bits."""
+CHUNK = 4 * BLOCK
+"""Elements sliced at a time, so that they stay in cache."""
+MANY_ROWS = 128
+"""With fewer input rows, slicing the weights is most of the work, so each chunk is used at once."""
 
 
 class Rows(NamedTuple):
@@ -29,49 +33,65 @@ class Rows(NamedTuple):
     high: Tensor
     low: Tensor | None
     """What rounding took from the rows that needed more bits; zero in the others."""
-    source: Tensor
-    """The values before rounding."""
+    source: Callable[[], Tensor]
+    """Gives the values before rounding, which only infinities and NaNs call for."""
     finite: bool = True
     """False if `source` holds an infinity or a NaN, which the slices count as zero."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
         """Rearrange or select whole rows."""
         high, low, source, finite = self
-        return Rows(change(high), None if low is None else change(low), change(source), finite)
+        return Rows(change(high), None if low is None else change(low), lambda: change(source()), finite)
 
 
 def require_real32(*operands: Tensor) -> None:
     for x in operands:
         if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise UnsupportedOp(f"products of {x.dtype} values")
+        if x.layout is not torch.strided:
+            raise UnsupportedOp("products of sparse tensors")
         if x.dtype != operands[0].dtype:
             raise RuntimeError(f"expected operands of one dtype, but got {operands[0].dtype} and {x.dtype}")
 
 
-def slice_rows(x: Tensor, bits: int | None = None) -> Rows:
-    """Round each row of `x` [..., K] to its own grid. What a row becomes depends on that row alone."""
-    length = x.shape[-1]
-    bits = bits or (53 - (length - 1).bit_length()) // 2
+def slice_rows(x: Tensor, bits: int | None = None, *, into: str | None = None) -> Rows:
+    """Round each row of `x` [..., K] to its own grid. What a row becomes depends on that row alone.
+
+    With `into`, the result lives in the scratch buffer of that name.
+    """
+    bits = bits or (53 - (x.shape[-1] - 1).bit_length()) // 2
     if not x.numel():
-        return Rows(x.double(), None, x)
-    source, x = x, widen(x)
-    size = x.abs()
+        return Rows(x.double(), None, x.detach)
+    # A transposed operand keeps its layout, which spares a slow copy.
+    high = scratch(into, x.shape, x) if into and x.is_contiguous() else None
+    if high is None or x.numel() <= CHUNK:
+        return _slice(x, bits, high)
+    step = max(1, CHUNK * len(x) // x.numel())
+    parts = [_slice(rows, bits, out) for rows, out in zip(x.split(step), high.split(step), strict=True)]
+    low = None
+    if any(part.low is not None for part in parts):
+        low = torch.cat([torch.zeros_like(part.high) if part.low is None else part.low for part in parts])
+    return Rows(high, low, x.detach, all(part.finite for part in parts))
+
+
+def _slice(given: Tensor, bits: int, out: Tensor | None) -> Rows:
+    x, length = widen(given), given.shape[-1]
+    size = x.abs() if out is None else torch.abs(x, out=scratch("sizes", x.shape, x, x.dtype))
     peak = size.amax(-1, keepdim=True)
-    large = torch.gt(size, peak * SMALL, out=size).sum(
-        -1, keepdim=True, dtype=None if length < 1 << 24 else torch.int64
-    )
+    counter = None if length < 1 << 24 else torch.int64  # float32 counts exactly up to there.
+    large = torch.gt(size, peak * SMALL, out=size).sum(-1, keepdim=True, dtype=counter)
     uneven = None
     if bits < FEW_BITS or large.min().item() * 2 <= length:  # A row with an infinity or a NaN has no large entry.
         if not math.isfinite(peak.max().item()):
-            return slice_rows(x.nan_to_num(0.0, 0.0, 0.0), bits)._replace(source=source, finite=False)
+            return _slice(x.nan_to_num(0.0, 0.0, 0.0), bits, out)._replace(source=given.detach, finite=False)
         uneven = peak > 0
         if bits >= FEW_BITS:
             uneven &= torch.ne(x, 0, out=size).sum(-1, keepdim=True) >= large * 2
     power = leading_power(peak)
-    high = snap_(x.to(torch.float64, copy=True), power, bits)
+    high = snap_(x.to(torch.float64, copy=True) if out is None else out.copy_(x), power, bits)
     if uneven is None or not uneven.any():
-        return Rows(high, None, source)
-    return Rows(high, snap_(x.double().sub(high).mul_(uneven), power, 2 * bits), source)
+        return Rows(high, None, given.detach)
+    return Rows(high, snap_(x.double().sub(high).mul_(uneven), power, 2 * bits), given.detach)
 
 
 def _used(low: Tensor) -> Tensor:
@@ -80,8 +100,11 @@ def _used(low: Tensor) -> Tensor:
 
 
 def product(a: Rows, b: Rows) -> Tensor:
-    """`a @ b.mT` in float64. Each GEMM is exact, and they are added in a fixed order. Zeros may have either sign."""
-    result = torch.matmul(a.high, b.high.mT)
+    """`a @ b.mT` in float64. Each GEMM is exact, and they are added in a fixed order.
+
+    Zeros may have either sign. The result is valid until the next product.
+    """
+    result = torch.matmul(a.high, b.high.mT, out=scratch("product", (*a.high.shape[:-1], b.high.shape[-2]), a.high))
     if a.low is not None or b.low is not None:
         rest = torch.zeros_like(result)
         if a.low is not None:
@@ -94,7 +117,7 @@ def product(a: Rows, b: Rows) -> Tensor:
             rest[..., rows[:, None], columns] += a_low @ b_low.mT
         result += rest
     if not (a.finite and b.finite):
-        result = with_non_finite(result, signs(a.source) @ signs(b.source).mT)
+        result = with_non_finite(result, signs(a.source()) @ signs(b.source()).mT)
     return result
 
 
@@ -106,29 +129,31 @@ def finish(exact: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Ten
 
 @rule("linear", floats_only=True)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, owner: Tensor | None = None) -> Tensor:
-    """`owner` is the parameter that `weight` is a view of."""
+    """`owner` is given if `weight` is its transpose."""
     require_real32(x, weight)
     if weight.ndim == 1:
         return linear(x, weight[None], bias).squeeze(-1)
+    if x.ndim == 1:
+        return linear(x[None], weight, bias, owner=owner)[0]
     outputs, inputs = weight.shape
     if x.shape[-1] != inputs:
         raise RuntimeError(f"shapes cannot be multiplied ({tuple(x.shape)} and {(inputs, outputs)})")
     count = math.prod(x.shape[:-1])
-    step = max(min(count, TILE), BLOCK // max(inputs, 1), 1)
-    kept = remembered(weight if owner is None else owner, weight, lambda: slice_rows(weight))
-    if count <= TILE and (outputs <= step or (kept and count * outputs <= 4 * BLOCK)):
-        return finish(product(slice_rows(x), kept or slice_rows(weight)), x.dtype, bias)
+    step = max(1, (TILE_ELEMENTS if count >= MANY_ROWS else CHUNK) // max(inputs, 1))
+    if count <= TILE and outputs <= step:
+        kept = remembered(weight if owner is None else owner, owner is None, lambda: slice_rows(weight))
+        columns = kept or slice_rows(weight, into="right")
+        return finish(product(slice_rows(x, into="left"), columns), x.dtype, bias)
     rows, result = x.reshape(count, inputs), x.new_empty(count, outputs)
     bias = None if bias is None else bias.expand(*x.shape[:-1], outputs).reshape(count, outputs)
     for top in range(0, count, TILE):
         down = slice(top, top + TILE)
-        sliced = slice_rows(rows[down])
+        sliced = slice_rows(rows[down], into="left")
         for left in range(0, outputs, step):
             across = slice(left, left + step)
-            columns = kept.map(lambda part: part[across]) if kept else slice_rows(weight[across])  # noqa: B023
-            result[down, across] = finish(
-                product(sliced, columns), x.dtype, None if bias is None else bias[down, across]
-            )
+            columns = slice_rows(weight[across], into="right")
+            added = None if bias is None else bias[down, across]
+            result[down, across] = finish(product(sliced, columns), x.dtype, added)
     return result.view(*x.shape[:-1], outputs)
 
 
@@ -163,3 +188,17 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float =
         return _times(a, b, bias)
     scaled = widen(_times(a, b) if b.ndim > 1 else linear(a, b)) * alpha
     return narrow(scaled if beta == 0 else scaled + widen(bias) * beta, a.dtype)
+
+
+@rule("_grouped_mm")
+def grouped_mm(
+    a: Tensor, b: Tensor, ends: Tensor | None = None, bias: None = None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """Mixtures of experts use this: the rows up to each of `ends` meet the next matrix of `b`."""
+    if ends is None or (a.ndim, b.ndim) != (2, 3) or bias is not None or out_dtype not in (None, a.dtype):
+        raise UnsupportedOp("anything but groups of rows times a stack of matrices")
+    result, bounds = a.new_zeros(len(a), b.shape[2]), [0, *ends.tolist()]
+    for matrix, start, stop in zip(b, bounds, bounds[1:], strict=False):
+        if stop > start:
+            result[start:stop] = _times(a[start:stop], matrix)
+    return result

@@ -52,6 +52,7 @@ _VIEWS = """
     _reshape_alias _unsafe_view alias as_strided detach diagonal expand lift_fresh permute select slice split
     split_with_sizes squeeze t transpose unbind unfold unsafe_split unsafe_split_with_sizes unsqueeze view
     view_as_complex view_as_real _conj _neg_view
+    chunk contiguous expand_as flatten item movedim narrow reshape unflatten view_as
 """
 _COPIES = """
     _unsafe_index cat channel_shuffle clone complex constant_pad_nd diag_embed diagonal_backward diagonal_scatter
@@ -70,7 +71,7 @@ _COMPARISONS = """
     _assert_async _assert_tensor_metadata _is_all_true _is_any_true all any argmax argmin bucketize count_nonzero eq
     equal ge gt isin isinf isnan isneginf isposinf le logical_and logical_not logical_or logical_xor lt ne nonzero
     searchsorted signbit adaptive_max_pool2d adaptive_max_pool3d max_pool2d_with_indices max_pool3d_with_indices
-    threshold threshold_backward cummax cummin
+    threshold threshold_backward hardshrink_backward softshrink_backward masked_scatter_backward cummax cummin
 """
 _ROUNDINGS = "ceil copysign floor frexp nan_to_num neg nextafter sign trunc"
 EXACT = frozenset(" ".join((_VIEWS, _COPIES, _STORAGE, _COMPARISONS, _ROUNDINGS)).split())

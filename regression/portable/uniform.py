@@ -115,7 +115,12 @@ def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: fl
     return (y if weight is None else y * weight).to(x.dtype)
 
 
-def dropout(x: Tensor, p: float, train: bool) -> Tensor:
+def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
+    wide = widen(direction)
+    return (wide * (length / torch.norm_except_dim(wide, 2, dim))).to(direction.dtype)
+
+
+def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return torch.native_dropout(x, p, True)[0] if train and p and x.numel() else x
 
 
@@ -123,7 +128,8 @@ REPLACED: dict[str, Callable[..., Tensor]] = {
     "scaled_dot_product_attention": attention,
     "linear": _linear,
     "rms_norm": _rms_norm,
-    "dropout": dropout,
+    "_weight_norm": _weight_norm,
+    "dropout": _dropout,
 }
 
 

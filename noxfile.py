@@ -1,0 +1,79 @@
+"""The project's tasks. Arguments after `--` are passed on. All share one environment, so torch is installed once."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "tests"]
+nox.options.default_venv_backend = "none"
+
+ROOT = Path(__file__).parent
+ENVIRONMENT = ROOT / ".nox" / "shared"
+PYTHON = str(ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin") / "python")
+INSTALLS = (
+    ("--editable", ".[cosmos,face-blur,dev]"),
+    ("--no-deps", "retinaface-pytorch==0.0.7"),  # Its network needs none of the 41 packages that it declares.
+)
+
+
+def _python(session: nox.Session, *arguments: str, silent: bool = False) -> str:
+    """Run the shared environment's Python, after installing whatever has changed."""
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr((INSTALLS, ROOT)).encode()).hexdigest()
+    stamp = ENVIRONMENT / "installed"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        session.run(sys.executable, "-m", "venv", str(ENVIRONMENT))
+        for install in INSTALLS:
+            session.run(PYTHON, "-m", "pip", "install", *install, silent=True)
+        stamp.write_text(wanted)
+    return str(session.run(PYTHON, *arguments, silent=silent))
+
+
+def _pytest(session: nox.Session, default: str, *options: str) -> None:
+    """`default` is run unless the extra arguments name tests of their own."""
+    _python(session, "-m", "pytest", "-o", f"testpaths={default}", *options, *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Every test that needs no download, the gate among them."""
+    _pytest(session, "tests", "-n", "auto", "--maxprocesses", "8")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all code, and mypy on the source."""
+    _python(session, "-m", "ruff", "check", *session.posargs)
+    _python(session, "-m", "ruff", "format", "--check")
+    _python(session, "-m", "mypy")
+
+
+@nox.session
+def regression(session: nox.Session) -> None:
+    """The gate, on CPU. `-- --snapshot-update` records goldens."""
+    _pytest(session, "tests/gate")
+
+
+@nox.session
+def gpu_regression(session: nox.Session) -> None:
+    """The gate on CUDA, with the GPU-only cases. Without CUDA it runs on CPU and ends skipped; in CI, failed."""
+    answer = _python(session, "-c", "import torch; print('cuda' * torch.cuda.is_available() or 'cpu')", silent=True)
+    has_cuda = "cuda" in answer.splitlines()
+    _pytest(session, "tests/gate", "--device", "cuda" if has_cuda else "cpu")
+    if not has_cuda:
+        stop = session.error if os.environ.get("CI", "").lower() in ("true", "1") else session.skip
+        stop("no CUDA device: the cases passed on CPU, but none ran on a GPU and the GPU-only ones did not run at all")
+
+
+@nox.session
+def portability(session: nox.Session) -> None:
+    """The portable goldens on other instruction sets, thread counts, emulated CPUs and torch versions."""
+    _python(session, "-m", "tests.tools.portability", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """The cost of portable arithmetic against stock float32."""
+    _python(session, "-m", "tests.tools.bench_portable", *session.posargs)
