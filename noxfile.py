@@ -75,5 +75,11 @@ def portability(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """The cost of portable arithmetic against stock float32."""
+    """The time that portable arithmetic takes against stock float32."""
     _python(session, "-m", "tests.tools.bench_portable", *session.posargs)
+
+
+@nox.session
+def bench_memory(session: nox.Session) -> None:
+    """The memory that portable arithmetic takes on long sequences, on video and at Edge size."""
+    _python(session, "-m", "tests.tools.bench_memory", *session.posargs)

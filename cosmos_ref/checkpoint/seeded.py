@@ -3,6 +3,7 @@
 import hashlib
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -94,15 +95,16 @@ def _write_tokenizer(folder: Path) -> list[int]:
     return [index for index, piece in enumerate(pieces) if not piece.replace("Ġ", " ").isascii()]
 
 
-def build(config: ModelConfig, folder: Path, seed: str) -> None:
+def build(config: ModelConfig, folder: Path, seed: str, vae_config: dict[str, Any] = _VAE) -> None:
     """Write a whole pipeline, which diffusers can load too."""
     unprintable = _write_tokenizer(folder / "text_tokenizer")
-    model, vae = Cosmos3(config).bfloat16(), Vae(_VAE).wan.bfloat16()
-    seed_weights(model, seed)
-    seed_weights(vae, seed)
+    with torch.device("meta"):
+        model, vae = Cosmos3(config).bfloat16(), Vae(vae_config).wan.bfloat16()
+    for module in (model, vae):
+        seed_weights(module.to_empty(device="cpu"), seed)
     model.lm_head.weight.data[unprintable] /= 16  # So that the reasoner's noise can be printed.
     export_transformer(model, folder / "transformer", default_resolution="256")
-    write_json(folder / "vae/config.json", _VAE)
+    write_json(folder / "vae/config.json", vae_config)
     save_file(vae.state_dict(), folder / "vae/diffusion_pytorch_model.safetensors", {"format": "pt"})
     flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
     write_json(folder / "scheduler/scheduler_config.json", {"_class_name": "UniPCMultistepScheduler", **flow})

@@ -44,7 +44,8 @@ def find_faces(offsets: Tensor, logits: Tensor, height: int, width: int) -> list
     anchor, offsets = anchors(height, width)[chosen], offsets[chosen]
     centres = anchor[:, :2] + offsets[:, :2] * 0.1 * anchor[:, 2:]
     sides = anchor[:, 2:] * (offsets[:, 2:] * 0.2).exp()
-    boxes, faces = torch.cat((centres - sides / 2, centres + sides / 2), 1), []
+    boxes = torch.cat((centres - sides / 2, centres + sides / 2), 1)
+    faces: list[list[int]] = []
     while len(boxes) and len(faces) < MAX_FACES:  # Sides count both end pixels, which torchvision's NMS does not.
         faces.append([int(corner) for corner in boxes[0].tolist()])
         shared = (boxes[:, 2:].minimum(boxes[0, 2:]) - boxes[:, :2].maximum(boxes[0, :2]) + 1).clamp_min(0).prod(1)

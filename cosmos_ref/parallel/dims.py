@@ -73,7 +73,7 @@ class ParallelDims:
             layouts.append({"rest": self.world_size // (self.cp * self.cfgp), "cfgp": self.cfgp, "cp": self.cp})
         if self.dp_enabled:
             layouts.append({"dp_replicate": self.dp_replicate, "dp_shard": self.dp_shard})
-        meshes = {}
+        meshes: dict[str, DeviceMesh] = {}
         for axes in layouts:
             from torch.distributed.device_mesh import init_device_mesh
 

@@ -116,5 +116,6 @@ def load_samples(
             message = f"{where}: {explain(error) if isinstance(error, ValidationError) else error}"
             if not skip_invalid:
                 raise InputError(message) from None
-            invalid.append(Invalid(next(filter(is_folder_name, (fields.get("name"), name, "invalid"))), message))
+            usable = next(filter(is_folder_name, (fields.get("name"), name, "invalid")))
+            invalid.append(Invalid(str(usable), message))
     return samples, invalid

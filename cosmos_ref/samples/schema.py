@@ -51,36 +51,38 @@ class Sample(BaseModel):
     name: str = "sample"
     model_mode: Mode = Field(description="text2image or reasoner")
     extra: dict[str, Any] = {}
-    seed: int | None = Field(None, ge=0, le=MAX_SEED, description="drawn, printed and recorded if not given")
-    num_outputs: int = Field(1, ge=1, le=10_000, description="output i uses seed + i")
+    seed: int | None = Field(default=None, ge=0, le=MAX_SEED, description="drawn, printed and recorded if not given")
+    num_outputs: int = Field(default=1, ge=1, le=10_000, description="output i uses seed + i")
 
-    prompt: str = Field("", description="the text, or a JSON object")
-    prompt_path: Path | None = Field(None, description="a UTF-8 file to read if there is no prompt")
-    negative_prompt: str = Field("", description="the text of the unconditional branch")
+    prompt: str = Field(default="", description="the text, or a JSON object")
+    prompt_path: Path | None = Field(default=None, description="a UTF-8 file to read if there is no prompt")
+    negative_prompt: str = Field(default="", description="the text of the unconditional branch")
     duration_template: str = "The video is {duration:.1f} seconds long and is of {fps:.0f} FPS."
     resolution_template: str = "This image is of {height}x{width} resolution."
     inverse_duration_template: str = "The video is not {duration:.1f} seconds long and is not of {fps:.0f} FPS."
     inverse_resolution_template: str = "This video is not of {height}x{width} resolution."
     negative_metadata_mode: Literal["none", "same", "inverse"] = "none"
-    negative_prompt_keep_metadata: bool = Field(True, description="turns the metadata mode none into same")
+    negative_prompt_keep_metadata: bool = Field(default=True, description="turns the metadata mode none into same")
 
-    num_steps: int = Field(50, ge=1, le=1000, description="denoising steps")
-    guidance: float = Field(4.0, ge=0, le=7, description="1 skips the unconditional branch")
-    guidance_interval: tuple[float, float] | None = Field(None, description="guide while low < timestep < high")
-    normalize_cfg: bool = Field(False, description="cap the guided velocity at the conditional one's norm")
-    shift: float = Field(3.0, ge=0.01, le=100, description="bends the noise schedule towards high noise")
-    resolution: Resolution | None = Field(None, description="256, 480, 704, 720 or 768; by default the checkpoint's")
-    aspect_ratio: AspectRatio = Field("1,1", description="1,1 or 4,3 or 3,4 or 16,9 or 9,16")
-    fps: int = Field(24, ge=1)
-    num_frames: int = Field(1, ge=1)
-    image_save_quality: int = Field(95, ge=0, le=100, description="JPEG quality")
+    num_steps: int = Field(default=50, ge=1, le=1000, description="denoising steps")
+    guidance: float = Field(default=4.0, ge=0, le=7, description="1 skips the unconditional branch")
+    guidance_interval: tuple[float, float] | None = Field(default=None, description="guide while low < timestep < high")
+    normalize_cfg: bool = Field(default=False, description="cap the guided velocity at the conditional one's norm")
+    shift: float = Field(default=3.0, ge=0.01, le=100, description="bends the noise schedule towards high noise")
+    resolution: Resolution | None = Field(
+        default=None, description="256, 480, 704, 720 or 768; by default the checkpoint's"
+    )
+    aspect_ratio: AspectRatio = Field(default="1,1", description="1,1 or 4,3 or 3,4 or 16,9 or 9,16")
+    fps: int = Field(default=24, ge=1)
+    num_frames: int = Field(default=1, ge=1)
+    image_save_quality: int = Field(default=95, ge=0, le=100, description="JPEG quality")
 
-    max_new_tokens: int = Field(1024, ge=1, description="the reasoner's limit")
-    do_sample: bool = Field(False, description="sample tokens instead of taking the likeliest")
-    temperature: float = Field(1.0, gt=0, le=100)
-    top_k: int | None = Field(None, ge=1)
-    top_p: float | None = Field(None, gt=0, le=1)
-    repetition_penalty: float = Field(1.0, gt=0)
+    max_new_tokens: int = Field(default=1024, ge=1, description="the reasoner's limit")
+    do_sample: bool = Field(default=False, description="sample tokens instead of taking the likeliest")
+    temperature: float = Field(default=1.0, gt=0, le=100)
+    top_k: int | None = Field(default=None, ge=1)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    repetition_penalty: float = Field(default=1.0, gt=0)
     presence_penalty: float = 0.0
 
     @model_validator(mode="before")

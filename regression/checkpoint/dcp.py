@@ -47,20 +47,21 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _entries(folder: Path, metadata: dict[str, Any]) -> dict[str, Entry]:
-    places, files = {}, {}
+    places: dict[tuple[str, Any], tuple[Path, int, int]] = {}
+    files: dict[str, Path] = {}
     for index, info in metadata["storage_data"].items():
         name = info.state["relative_path"]
         if info.state.get("transform_descriptors"):
             raise ValueError(f"its data is stored with {info.state['transform_descriptors']}, which is not supported")
         if name not in files:
             files[name] = inside(folder, name)
-        span = shape_of((info.state["offset"], info.state["length"]))
-        places[index.state["fqn"], index.state.get("offset")] = (files[name], *span)
+        start, length = shape_of((info.state["offset"], info.state["length"]))
+        places[index.state["fqn"], index.state.get("offset")] = files[name], start, length
 
     def chunks(key: str, boxes: list[tuple[Any, Any]]) -> tuple[Chunk, ...]:
         """A box with no bytes on record is left out, and so shows as a gap."""
         stored = [(offsets, sizes, places[key, offsets]) for offsets, sizes in boxes if (key, offsets) in places]
-        return tuple(Chunk(shape_of(o or ()), shape_of(s), *place, archived=True) for o, s, place in stored)  # type: ignore[misc,call-arg]
+        return tuple(Chunk(shape_of(o or ()), shape_of(s), *place, archived=True) for o, s, place in stored)
 
     entries = {}
     for key, item in metadata["state_dict_metadata"].items():

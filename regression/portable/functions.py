@@ -142,6 +142,12 @@ def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return torch.where(widen(x) * beta > threshold, x, smooth)
 
 
+@rule("log_sigmoid_backward")
+def log_sigmoid_backward(gradient: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    """torch's decomposition rounds 16-bit types differently from one version to the next."""
+    return narrow(widen(gradient) * sigmoid(-widen(x)), x.dtype)
+
+
 @rule("pow", floats_only=True)
 def power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
     if isinstance(exponent, Tensor):

@@ -79,7 +79,7 @@ def _reduce(
 @rule("sum", floats_only=True)
 def sum_(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     if dtype is not None and not dtype.is_floating_point:
-        return x.sum(dim, keepdim, dtype=dtype)
+        return x.sum(axes(x, dim), keepdim, dtype=dtype)
     return _reduce(total, x, dim, keepdim, dtype)
 
 

@@ -54,7 +54,7 @@ class _Attention(torch.autograd.Function):
         queries = saved[0].shape[-2]
         for rows in query_blocks(queries, math.prod(gradient.shape[:-2]) * saved[1].shape[-2]):
             # The query, and a mask that has a row for each query, are cut to the block; keys and values are whole.
-            cuts = [(..., rows, slice(None)), ..., ..., ...]
+            cuts: list[Any] = [(..., rows, slice(None)), ..., ..., ...]
             if saved[3] is not None and saved[3].shape[-2:-1] == (queries,):
                 cuts[3] = cuts[0]
             parts = [
@@ -65,7 +65,7 @@ class _Attention(torch.autograd.Function):
                 out = _plain_attention(*parts, 0.0, rows if ctx.causal else None, ctx.scale)  # type: ignore[arg-type,call-arg]
             out.backward(gradient[cuts[0]].to(out.dtype))
             for total, part, cut in zip(sums, parts, cuts, strict=True):
-                if total is not None and part is not None:
+                if total is not None and part is not None and part.grad is not None:
                     total[cut] += part.grad
         return *sums, None, None
 
@@ -120,6 +120,17 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     return (wide * (length / torch.norm_except_dim(wide, 2, dim))).to(direction.dtype)
 
 
+def _cumprod_backward(gradient: Tensor, x: Tensor, dim: int, output: Tensor) -> Tensor:
+    """torch's formula changes between versions. This one needs no division, so zeros are no special case."""
+    if not x.ndim or x.shape[dim] < 2:
+        return gradient
+    factors, later = widen(x).unbind(dim), list(widen(gradient).unbind(dim))
+    for i in reversed(range(len(later) - 1)):
+        later[i] = later[i] + factors[i + 1] * later[i + 1]
+    earlier = widen(output).roll(1, dim).index_fill(dim, x.new_zeros(1, dtype=torch.int64), 1)
+    return (earlier * torch.stack(later, dim)).to(x.dtype)
+
+
 def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return torch.native_dropout(x, p, True)[0] if train and p and x.numel() else x
 
@@ -129,6 +140,7 @@ REPLACED: dict[str, Callable[..., Tensor]] = {
     "linear": _linear,
     "rms_norm": _rms_norm,
     "_weight_norm": _weight_norm,
+    "cumprod_backward": _cumprod_backward,
     "dropout": _dropout,
 }
 

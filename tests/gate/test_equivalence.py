@@ -1,5 +1,7 @@
 """An optimisation changes no byte. Each check shows that it took effect, and has a control that must differ."""
 
+import gc
+
 import pytest
 import torch
 
@@ -98,6 +100,7 @@ def test_cuda_gives_the_bytes_of_the_cpu(checkpoint, sample):
 @pytest.mark.gpu
 def test_pruning_frees_gpu_memory(checkpoint):
     def allocated(prune):
+        gc.collect()
         before = torch.cuda.memory_allocated()
         engine = engine_for([question()], checkpoint, device="cuda", prune=prune)
         return torch.cuda.memory_allocated() - before, engine

@@ -1,4 +1,4 @@
-"""Real weights under portable arithmetic. All but the diffusers case download, 1 GB in all, so they need `--download`."""
+"""Real weights under portable arithmetic. The four that download, 1 GB in all, need `--download`."""
 
 import pytest
 import torch

@@ -1,7 +1,5 @@
 """One small use of each covered kind of op. `r(*shape)` gives an input; its gradient is checked too."""
 
-import math
-
 import numpy as np
 import torch
 from torch.nn import functional as F
@@ -164,5 +162,6 @@ def draws(device, seed):
         "dropout": F.dropout(weights, 0.3),
         "dropout-2d": F.dropout2d(weights.view(2, 20, 1, 1), 0.5),
         "attention-dropout": attend(*[weights[None] / 40] * 3, dropout_p=0.25),
-        "init": torch.nn.init.trunc_normal_(torch.empty(500, device=device), std=math.sqrt(0.5)),
+        "init": torch.nn.Linear(20, 25, device=device).weight,
+        "erfinv": torch.empty(500, device=device).uniform_(-1, 1).erfinv(),
     }

@@ -51,7 +51,7 @@ def _once(name, install):
 def oldest_torch():
     def install(folder):
         _call(sys.executable, "-m", "venv", folder)
-        _call(folder / "bin/python", "-m", "pip", "install", f"torch=={OLDEST_TORCH}", *_requirements())
+        _call(folder / "bin/python", "-m", "pip", "install", f"torch=={OLDEST_TORCH}", "accelerate", *_requirements())
 
     return [_once(f"torch-{OLDEST_TORCH}", install) / "bin/python"]
 
@@ -90,8 +90,8 @@ def arm():
         pip = [sys.executable, "-m", "pip", "install", "--target", folder / "site", "--only-binary=:all:", "--upgrade"]
         pip += [f"--python-version={version}", *(f"--platform={name}" for name in ARM_PLATFORMS)]
         # pip judges torch's requirements by the host, and would ask for x86 CUDA libraries.
-        _call(*pip, "--no-deps", f"torch=={ARM_TORCH}")
-        _call(*pip, "fsspec", "networkx", "sympy", *_requirements())
+        _call(*pip, "--no-deps", f"torch=={ARM_TORCH}", "accelerate")
+        _call(*pip, "fsspec", "networkx", "psutil", "sympy", *_requirements())
 
     folder = _once(f"arm-{ARM_TORCH}", install)
     emulator = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", folder / "system", "-E", f"PYTHONPATH={folder / 'site'}"]

@@ -1,0 +1,71 @@
+"""Peak process memory on large work, stock and portable, each in a fresh process. Needs Linux, and 9 GB of disk."""
+
+import argparse
+import json
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch.nn import functional as F
+
+from cosmos_ref.checkpoint import seeded
+from cosmos_ref.model.config import EDGE
+from regression import portable
+from tests.support import DATA, image, python, question, run
+
+
+def arithmetic(numerics):
+    return portable() if numerics == "portable" else nullcontext()
+
+
+def attention(numerics, _):
+    q, k = torch.randn(1, 16, 20_000, 128), torch.randn(1, 8, 20_000, 128)
+    with arithmetic(numerics):
+        F.scaled_dot_product_attention(q, k, k, enable_gqa=True)
+
+
+def convolution(numerics, _):
+    x, weight = torch.randn(1, 32, 121, 240, 416), torch.randn(32, 32, 3, 3, 3)
+    with arithmetic(numerics):
+        F.conv3d(x, weight, padding=1)
+
+
+WORK = {
+    "attention over 20,000 tokens, Edge's heads (0.4 GiB in and out)": attention,
+    "3D convolution of 121 frames of 416x240, 32 channels (2.9 GiB in and out)": convolution,
+    "Edge size, bfloat16: load, 2 steps at the 256 tier, VAE": lambda numerics, edge: run(
+        image(num_steps=2), edge, numerics=numerics, guardrails=False
+    ),
+    "Edge size, bfloat16: pruned load, 8 tokens": lambda numerics, edge: run(
+        question(max_new_tokens=8), edge, numerics=numerics, guardrails=False
+    ),
+}
+
+
+def measure(name, numerics, edge):
+    start = time.perf_counter()
+    WORK[name](numerics, edge)
+    # Unlike getrusage, this starts afresh at exec.
+    (peak,) = (line.split()[1] for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
+    print(f"{int(peak) / 2**20:.1f} GiB, {time.perf_counter() - start:.0f} s")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-k", default="", help="only the rows whose name holds this")
+    wanted = parser.parse_args().k
+    names = [name for name in WORK if wanted in name]
+    with TemporaryDirectory() as edge:
+        if any(name.startswith("Edge") for name in names):
+            seeded.build(EDGE, Path(edge), "edge", json.loads((DATA / "edge.json").read_text())["vae/config.json"])
+        print("| Work | Stock | Portable |\n|---|---|---|")
+        for name in names:
+            cells = [python("-m", __spec__.name, "--measure", name, n, edge).strip() for n in ("native", "portable")]
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    measure(*sys.argv[2:]) if sys.argv[1:2] == ["--measure"] else main()
