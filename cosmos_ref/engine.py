@@ -49,7 +49,7 @@ class Engine:
         settings, checkpoint, parts = plan.settings, plan.checkpoint, plan.parts
         self.plan, self.device = plan, pick_device(settings.device)
         detector = face_blur_weights(checkpoint) if settings.guardrails else None
-        self.tokenizer = Tokenizer(checkpoint.folder("text_tokenizer/*", "chat_template.json"))
+        self.tokenizer = Tokenizer(checkpoint.folder("text_tokenizer/*", "chat_template.*"))
         for sample in plan.samples:
             self._prompts(sample)  # One that is too long is refused before the weights are read.
         self.meshes = plan.dims.build_meshes(self.device.type)

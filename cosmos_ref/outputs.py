@@ -2,8 +2,9 @@
 
 import io
 import json
-import os
+from hashlib import md5
 from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import torch
@@ -11,26 +12,14 @@ from PIL import Image
 from safetensors.torch import save
 
 from regression import digest
-from regression.digest import file_md5
 from regression.portable import VERSION
 
 from .engine import Engine, Result
 from .samples.schema import Sample
 
 FORMAT = 1
-RECORD = "sample_outputs.json"
+RECORD, ARGS = "sample_outputs.json", "sample_args.json"
 _PRODUCTS = ("vision.jpg", "reasoner_text.txt", "output.safetensors")
-
-
-def _write(path: Path, data: bytes) -> Path:
-    """The file appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(data)
-        return partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _jpeg(pixels: torch.Tensor, quality: int) -> bytes:
@@ -39,17 +28,27 @@ def _jpeg(pixels: torch.Tensor, quality: int) -> bytes:
     return buffer.getvalue()
 
 
-def _replace(folder: Path, args: dict[str, Any], files: dict[str, bytes], **fields: Any) -> None:
-    """An earlier record goes first, so that it never stands beside files which it does not describe."""
-    for name in (RECORD, *(name for name in _PRODUCTS if name not in files)):
-        (folder / name).unlink(missing_ok=True)
-    _write(folder / "sample_args.json", json.dumps(args).encode())
-    paths = [_write(folder / name, data).absolute() for name, data in files.items()]
+def _replace(folder: Path, args: dict[str, Any], files: dict[str, bytes], content: Any = None, **fields: Any) -> None:
+    """Nothing earlier is touched until every new file is written, and no record stands beside another's files."""
     record = {"format": FORMAT, "args": args, "status": None, "message": None, "stack_trace": None, "outputs": []}
     if files:
-        record["outputs"] = [{"content": fields.pop("content"), "files": list(map(str, paths))}]
-        record["file_md5"] = {path.name: file_md5(path) for path in paths}
-    _write(folder / RECORD, json.dumps(record | fields, indent=2).encode())
+        record["outputs"] = [{"content": content, "files": [str(folder.absolute() / name) for name in files]}]
+        record["file_md5"] = {name: md5(data, usedforsecurity=False).hexdigest() for name, data in files.items()}
+    texts = {ARGS: json.dumps(args), RECORD: json.dumps(record | fields, indent=2)}
+    everything = files | {name: text.encode() for name, text in texts.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
+        for name, data in everything.items():
+            Path(staging, name).write_bytes(data)
+        earlier = [folder / name for name in (RECORD, ARGS, *_PRODUCTS) if (folder / name).exists()]
+        if not files and any(path.name in _PRODUCTS for path in earlier):  # A failure must not cost a finished result.
+            kept = Path(mkdtemp(prefix="previous-", dir=folder))
+            for path in earlier:
+                path.replace(kept / path.name)
+        for path in earlier:
+            path.unlink(missing_ok=True)
+        for name in everything:
+            Path(staging, name).replace(folder / name)
 
 
 def write_result(folder: Path, result: Result, engine: Engine) -> dict[str, str]:
@@ -61,7 +60,7 @@ def write_result(folder: Path, result: Result, engine: Engine) -> dict[str, str]
         files["vision.jpg"] = _jpeg(outputs["vision"], result.sample.image_save_quality)
     if settings.debug:
         files["output.safetensors"] = save({name: value for name, value in outputs.items() if name not in content})
-    md5 = {name: digest(value) for name, value in outputs.items()}
+    digests = {name: digest(value) for name, value in outputs.items()}
     effective = {"device": str(engine.device), "dtype": str(engine.model.lm_head.weight.dtype).removeprefix("torch.")}
     _replace(
         folder,
@@ -69,7 +68,7 @@ def write_result(folder: Path, result: Result, engine: Engine) -> dict[str, str]
         files,
         status="success",
         content=content,
-        md5=md5,
+        md5=digests,
         seed=result.sample.seed,
         weights={
             "checkpoint": checkpoint.name,
@@ -82,7 +81,7 @@ def write_result(folder: Path, result: Result, engine: Engine) -> dict[str, str]
         guardrails=result.guardrails,
         environment=result.environment,
     )
-    return md5
+    return digests
 
 
 def write_failure(folder: Path, sample: Sample, message: str, stack_trace: str) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -88,9 +87,3 @@ def digest(value: Any) -> str:
     md5 = hashlib.md5(f"{head}\n".encode(), usedforsecurity=False)
     md5.update(body)
     return md5.hexdigest()
-
-
-def file_md5(path: Path) -> str:
-    """What `md5sum` prints."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()

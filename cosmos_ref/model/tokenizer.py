@@ -19,6 +19,8 @@ class Tokenizer:
             self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # The tokenizers library raises bare Exceptions.
             raise InputError(f"cannot load the tokenizer in {folder}: {error}") from None
+        if not self._inner.chat_template and (template := root / "chat_template.jinja").is_file():
+            self._inner.chat_template = read_text(template)
         if not self._inner.chat_template and (legacy := root / "chat_template.json").is_file():
             self._inner.chat_template = parse(read_text(legacy), str(legacy)).get("chat_template")
         if not self._inner.chat_template or self._inner.eos_token_id is None:

@@ -10,7 +10,7 @@ from syrupy.assertion import SnapshotAssertion
 from syrupy.location import PyTestLocation
 
 from ..environment import environment
-from ..portable import VERSION, blocks_entered
+from ..portable import VERSION, watch
 from ..record import DamagedGolden, Record, digests, flaws, named_outputs, preview
 from ..trace import Trace
 from ..verdict import Kind, judge
@@ -25,7 +25,7 @@ class Golden:
 
     def __init__(self, item: pytest.Item, trace: Trace, repeater: Repeater, probe: Probe | None) -> None:
         self._item, self._trace, self._repeater, self._probe = item, trace, repeater, probe
-        self._blocks_before = blocks_entered()
+        self._used_portable = watch()
         self._seed: int | None = None
         self._inputs: dict[str, str] = {}
         self._compared: list[Path] = []
@@ -74,7 +74,7 @@ class Golden:
         self._compared.append(path)
         outputs = named_outputs(value)
         record = Record(
-            portable=VERSION if blocks_entered() > self._blocks_before else None,
+            portable=VERSION if self._used_portable() else None,
             seed=self._seed,
             inputs=dict(self._inputs),
             stages=dict(self._trace.stages),
@@ -110,9 +110,7 @@ class Golden:
             pytest.fail("this test asks for `golden` but never compares with it", pytrace=False)
         if self._probe:
             return
-        first = store.path_of(self._item)
-        stored = [path for path in first.parent.glob("*.json") if store.owner_of(path) == first]
-        for path in sorted(set(stored) - set(self._compared)):
+        for path in sorted(set(store.goldens_of(self._item)) - set(self._compared)):
             if self._update_all and not self._item.config.option.no_cleanup:
                 path.unlink()
             else:

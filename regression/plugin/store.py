@@ -1,5 +1,6 @@
 """Where goldens live: `<golden_dir>/<path of the test module>/<test name>.json`, one file each, written by syrupy."""
 
+import glob
 import hashlib
 import re
 from pathlib import Path
@@ -53,6 +54,11 @@ def owner_of(golden: Path) -> Path:
 def path_of(item: pytest.Item, index: int | str = 0) -> Path:
     suffix = f"{PART}{_escape(str(index))}" if index else ""
     return folder_of(item.config, item.path) / f"{stem_of(item)}{suffix}.json"
+
+
+def goldens_of(item: pytest.Item) -> list[Path]:
+    first = path_of(item)
+    return [first] * first.exists() + list(first.parent.glob(f"{glob.escape(first.stem)}{PART}*.json"))
 
 
 def read(path: Path) -> Record | None:

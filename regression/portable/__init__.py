@@ -11,7 +11,7 @@ VERSION = 1
 """Rises whenever a covered op would give other bits. Goldens record it."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_blocks_entered = 0
+_opened = _closed = 0
 
 
 class UnsupportedOp(NotImplementedError):
@@ -23,15 +23,19 @@ def portable() -> Iterator[None]:
     """Run this thread's torch ops with machine-independent arithmetic. An op that is not covered raises."""
     from .mode import activate
 
-    global _blocks_entered
-    _blocks_entered += 1
-    with activate():
-        yield
+    global _opened, _closed
+    _opened += 1
+    try:
+        with activate():
+            yield
+    finally:
+        _closed += 1
 
 
-def blocks_entered() -> int:
-    """How many `portable()` blocks this process has begun. Tells whether a piece of code used one."""
-    return _blocks_entered
+def watch() -> Callable[[], bool]:
+    """A function that tells whether a block has been open at any time since this call."""
+    closed_before = _closed
+    return lambda: _opened > closed_before
 
 
 def register(op: Any) -> Callable[[Function], Function]:

@@ -51,16 +51,18 @@ def rows():
 
 
 def describe():
-    """Runs on the machine under test: what it is, and what stock kernels make of one sample."""
+    """Runs on the machine under test: what it is, and what stock kernels make of one sample and some sums."""
     import torch
 
     from regression import digest
     from regression.environment import environment
+    from tests.portable.cases import Inputs
     from tests.support import image, run
 
-    native = digest(
-        run(image(num_steps=1), dtype="float32", device=sys.argv[2] if torch.cuda.is_available() else "cpu")
-    )
+    device = sys.argv[2] if torch.cuda.is_available() else "cpu"
+    # Long sums are split by thread count, so they differ even on a processor that has only one set of kernels.
+    sums = [row.sum() for row in Inputs(torch.float32, device)(8, 100_003)]
+    native = digest([run(image(num_steps=1), dtype="float32", device=device), sums])
     facts = {"torch": torch.__version__.partition("+")[0], "cuda": torch.cuda.is_available(), "native": native}
     print(json.dumps(environment() | facts))
 

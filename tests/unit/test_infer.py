@@ -1,6 +1,8 @@
+import errno
 import hashlib
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,5 +122,23 @@ def test_a_failure_is_recorded_and_leaves_no_stale_success(tmp_path, keep_going)
     shutil.rmtree(tmp_path / "b")
     assert infer(tmp_path, "-i", lines, "--checkpoint-path", tmp_path / "broken", *["--keep-going"] * keep_going) == 1
     assert record(tmp_path / "a")["status"] == "error" and "NaN" in record(tmp_path / "a")["message"]
-    assert not (tmp_path / "a/vision.jpg").exists()
+    (previous,) = tmp_path.glob("a/previous-*")
+    assert not (tmp_path / "a/vision.jpg").exists() and (previous / "vision.jpg").exists()
+    assert record(previous)["status"] == "success"
     assert (tmp_path / "b/reasoner_text.txt").exists() == keep_going
+
+
+def test_a_full_disk_leaves_the_earlier_result_whole(tmp_path, monkeypatch, capsys):
+    def files():
+        return {path: path.read_bytes() for path in (tmp_path / "sample").iterdir()}
+
+    def write_bytes(path, data, write=Path.write_bytes):
+        if path.name == "sample_outputs.json":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, data)
+
+    assert infer(tmp_path, "--prompt", "x") == 0
+    before = files()
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    assert infer(tmp_path, "--prompt", "y") != 0
+    assert "No space left" in capsys.readouterr().err and files() == before
