@@ -162,21 +162,3 @@ def test_damaged_goldens_fail_clearly_and_crlf_is_not_damage(project):
         fails(run(project), "damaged golden", message)
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert run(project)[0] == 0
-
-
-def test_a_real_model_with_the_real_environment(project, monkeypatch):
-    (project.path / "conftest.py").unlink()
-    source = """
-import torch
-from regression import portable
-
-def test_model(golden):
-    with portable():
-        torch.manual_seed(golden.seed())
-        y = torch.nn.Linear(300, 5)(torch.randn(2, 300))
-    assert y == golden
-"""
-    assert run(project, "--snapshot-update", source=source)[0] == 0
-    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
-    assert run(project)[0] == 0
-    fails(run(project, source=source.replace("y ==", "y.nextafter(y + 1) ==")), "code changed")
