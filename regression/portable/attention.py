@@ -29,7 +29,7 @@ MIN_QUERIES = 64
 def _integer_weights_(scores: Tensor) -> Tensor:
     """exp(score - largest) * 2 ** WEIGHT_BITS, correctly rounded to an integer. Overwrites `scores`."""
     peak = scores.amax(-1, keepdim=True).nan_to_num_(torch.nan, torch.inf, 0.0)  # An all-masked row gets zeros.
-    exponents = scores.sub_(peak).mul_(LOG2_E).add_(WEIGHT_BITS).clamp_min_(-2.0)
+    exponents = scores.sub_(peak).mul_(LOG2_E).add_(WEIGHT_BITS)
     estimate = torch.exp2(exponents, out=scratch("estimate", scores.shape, scores))
     weights = torch.round(estimate, out=scratch("weights", scores.shape, scores))
     doubt = 0.5 - 2.0 ** (WEIGHT_BITS - 49)  # Allows exp2 an error of 8 units in the last place.
@@ -71,7 +71,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, 
     """q and out are [heads, group, queries, width], k and v [heads, keys, width]; the mask broadcasts over scores."""
     heads, group, queries, _ = q.shape
     units = leading_power(v.nan_to_num(0.0, 0.0, 0.0).abs().amax(-1, keepdim=True)).clamp_min_(TINY)
-    all_keys, all_values = slice_rows(k, into="right"), slice_rows(v / units, VALUE_BITS, into="values")
+    all_keys = slice_rows(k, into="right")
+    all_values = slice_rows(v.double().mul_(1 / units), VALUE_BITS, into="values")
     for rows in query_blocks(queries, heads * group * k.shape[1], group):
         seen = min(rows.stop, k.shape[1]) if causal else k.shape[1]
         keys, values = (x if seen == k.shape[1] else x.map(lambda t: t[:, :seen]) for x in (all_keys, all_values))  # noqa: B023

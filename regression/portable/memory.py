@@ -78,6 +78,6 @@ def scratch(name: str, shape: Sequence[int], like: Tensor, dtype: torch.dtype = 
     if not (like.is_cpu and MIN_SCRATCH <= count <= MAX_SCRATCH):
         return None
     key = (name, dtype, torch.is_inference_mode_enabled())
-    if key not in _cache.buffers:
-        _cache.buffers[key] = like.new_empty(MAX_SCRATCH, dtype=dtype)  # Pages cost nothing until they are touched.
+    if key not in _cache.buffers or len(_cache.buffers[key]) < count:
+        _cache.buffers[key] = like.new_empty(1 << (count - 1).bit_length(), dtype=dtype)
     return _cache.buffers[key][:count].view(shape)

@@ -7,6 +7,8 @@ import time
 from contextlib import nullcontext
 
 import torch
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from cosmos_ref.generate.reasoner import decode
 from cosmos_ref.model.attention import Branch
@@ -18,6 +20,19 @@ from cosmos_ref.samples.files import load_samples
 from regression import portable
 from regression.environment import environment
 from tests.support import DATA, engine_for, image, question
+
+KINDS = ("native", "portable", "passthrough")
+
+
+class Passthrough(TorchDispatchMode):
+    """A torch mode that changes nothing. No arithmetic that is written as a mode can be faster."""
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
 
 
 def edge_width(device):
@@ -58,9 +73,22 @@ def embedded(device):
         yield f"tiny-edge: {name}", 4, lambda numerics, sample=sample: engines[numerics].run(sample)
 
 
+def gemm(device):
+    """The floor: the bare product in float64, with no rounding of its operands."""
+    for rows in (400, 1):
+        x, weight = torch.randn(rows, 2048, device=device), torch.randn(9216, 2048, device=device)
+        pairs = {"native": (x, weight), "portable": (x.double(), weight.double())}
+        yield (
+            f"Floor: a bare float64 GEMM, {rows}x2048x9216",
+            None,
+            lambda n, pairs=pairs: F.linear(*pairs[n]),
+        )
+
+
 def seconds(run, numerics, device):
     start = time.perf_counter()
-    run(numerics)
+    with Passthrough() if numerics == "passthrough" else nullcontext():
+        run("portable" if numerics == "portable" else "native")
     if device == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter() - start
@@ -75,20 +103,15 @@ def main():
     record = environment()
     where = torch.cuda.get_device_name() if options.device == "cuda" else record["processor"] or platform.machine()
     print(f"{where}, {record['instruction_set']}, {record['threads']} threads, torch {record['torch']}\n")
-    print("| Work | Stock float32 | Portable | Ratio | Target |\n|---|---|---|---|---|")
-    for rows in (edge_width, embedded):
+    print("| Work | Stock float32 | Portable | Ratio | Target | A mode that does nothing |\n|---|---|---|---|---|---|")
+    for rows in (edge_width, embedded, gemm):
         for name, target, run in rows(options.device):
             if options.k in name:
-                rounds = [
-                    [seconds(run, n, options.device) for n in ("native", "portable")]
-                    for _ in range(options.repeats + 1)
-                ]
-                stock, exact = map(statistics.median, zip(*rounds[1:], strict=True))  # The first round warms up.
-                outcome = "met" if exact <= target * stock else "missed"
-                print(
-                    f"| {name} | {stock:.3f} s | {exact:.3f} s | {exact / stock:.2f}x | {target}x, {outcome} |",
-                    flush=True,
-                )
+                rounds = [[seconds(run, kind, options.device) for kind in KINDS] for _ in range(options.repeats + 1)]
+                stock, exact, idle = map(statistics.median, zip(*rounds[1:], strict=True))  # The first round warms up.
+                outcome = f"{target}x, {'met' if exact <= target * stock else 'missed'}" if target else ""
+                ratios = f"{exact / stock:.2f}x | {outcome} | {idle / stock:.2f}x"
+                print(f"| {name} | {stock:.3f} s | {exact:.3f} s | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":
