@@ -180,8 +180,8 @@ def _handler(op: OpOverload) -> Handler:
             return op
         if outs:
             return _into(outs, op.overloadpacket)
-        if name in uniform.REPLACED:
-            return _replaced(op, name)
+        if (overload := op.__name__.removesuffix(".default")) in uniform.REPLACED:
+            return _replaced(op, overload)
         if name in RULES and not composite:
             return _from_rule(op, RULES[name])
         if functional in RULES and not composite:

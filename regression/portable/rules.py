@@ -64,6 +64,7 @@ _COPIES = """
 _STORAGE = """
     _efficientzerotensor _local_scalar_dense _pin_memory empty empty_like empty_permuted empty_strided eye fill full
     full_like is_pinned is_same_size is_set_to new_empty new_empty_strided new_full new_ones new_zeros ones ones_like
+    _cudnn_rnn_flatten_weight
     record_stream resize resize_as scalar_tensor set zero zeros zeros_like
     dim is_contiguous numel size storage_offset stride sym_numel sym_size sym_storage_offset sym_stride
 """

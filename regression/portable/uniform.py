@@ -1,7 +1,7 @@
 """Makes every device reach the same ATen ops.
 
-Some ops pick a fused kernel by device before any torch mode can see them. While a block is open, those choices are
-switched off or replaced. The switches are process-wide, so the last block to close puts them back.
+Some ops pick a fused kernel by device before any torch mode can see them. While a block is open, the dispatcher
+sends those to the functions here. That registration is process-wide, so the last block to close removes it.
 """
 
 import math
@@ -9,12 +9,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from . import recurrent
 from .attention import causal_mask, query_blocks
 from .rules import widen
 
@@ -135,7 +137,13 @@ def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return torch.native_dropout(x, p, True)[0] if train and p and x.numel() else x
 
 
-REPLACED: dict[str, Callable[..., Tensor]] = {
+def _batch_norm(x: Tensor, *args: Any) -> Tensor:
+    return torch.native_batch_norm(x, *args[:-1])[0]  # The last argument allows cuDNN.
+
+
+REPLACED: dict[str, Callable[..., Any]] = {
+    **recurrent.LAYERS,
+    "batch_norm": _batch_norm,
     "scaled_dot_product_attention": attention,
     "linear": _linear,
     "rms_norm": _rms_norm,
@@ -147,7 +155,7 @@ REPLACED: dict[str, Callable[..., Tensor]] = {
 
 def _kernel(name: str, is_active: Callable[[], bool]) -> Callable[..., Tensor]:
     """Threads that are outside any block go on getting the stock op."""
-    ours, op = REPLACED[name], getattr(aten, name).default
+    ours, op = REPLACED[name], attrgetter(name if "." in name else f"{name}.default")(aten)
     stock = torch._C.DispatchKey.CompositeImplicitAutograd
     return lambda *args, **kwargs: ours(*args, **kwargs) if is_active() else op._op_dk(stock, *args, **kwargs)
 
@@ -157,13 +165,8 @@ def _switch(stack: ExitStack, is_active: Callable[[], bool]) -> None:
     for name in REPLACED:
         for key in ("AutogradCPU", "AutogradCUDA"):
             library.impl(name, _kernel(name, is_active), key)
-    for get, put in (
-        (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
-        (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
-        (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
-    ):
-        stack.callback(put, get())
-        put(False)
+    stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    torch.backends.mha.set_fastpath_enabled(False)
     if "torch._dynamo" in sys.modules:  # Otherwise nothing has been compiled, and importing it takes a second.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from regression import digest, portable
 from tests.portable.cases import DTYPES, FLAT, Inputs, evaluate
@@ -36,15 +37,16 @@ def test_the_same_bits_in_every_grad_mode(name, dtype):
 MODULES = {
     "encoder": lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 2),
     "lstm": lambda: nn.LSTM(16, 8, 2, batch_first=True, bidirectional=True),
-    "gru": lambda: nn.GRU(16, 8, batch_first=True),
+    "lstm-projected": lambda: nn.LSTM(16, 8, 2, bias=False, proj_size=3),
+    "gru": lambda: nn.GRU(16, 8, batch_first=True, bidirectional=True),
+    "rnn": lambda: nn.RNN(16, 8, 2, nonlinearity="relu"),
 }
 
 
 @pytest.mark.parametrize("name", MODULES)
 def test_modules_with_fused_fast_paths(name):
     def output(module, x):
-        y = module(x)
-        return y[0] if isinstance(y, tuple) else y
+        return torch.cat([y.flatten() for y in tree_leaves(module(x))])
 
     torch.manual_seed(0)
     module, x = MODULES[name]().eval(), torch.randn(2, 5, 16)

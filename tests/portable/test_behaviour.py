@@ -84,6 +84,7 @@ EMPTY = {
     "softmax": lambda e: e(2, 0).softmax(1),
     "exp": lambda e: e(0).exp(),
     "layer-norm": lambda e: F.layer_norm(e(0, 4), (4,)),
+    "batch-norm": lambda e: F.batch_norm(e(0, 2), e(2), e(2)),
     "convolution": lambda e: F.conv2d(e(0, 2, 5, 5), e(3, 2, 3, 3)),
     "no-keys": lambda e: attend(e(1, 2, 4), e(1, 0, 4), e(1, 0, 4)),
     "no-queries": lambda e: attend(e(1, 0, 4), e(1, 2, 4), e(1, 2, 4)),
@@ -244,11 +245,10 @@ def test_a_block_affects_neither_other_threads_nor_what_follows():
     x = Inputs(torch.float32)(30, 500)
 
     def state():
-        flags = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled, torch.backends.mha.get_fastpath_enabled()
-        return flags, compute()
+        return torch.backends.mha.get_fastpath_enabled(), compute()
 
     def compute():
-        return digest([F.linear(x, x), attend(x, x, x), F.rms_norm(x, (500,))])
+        return digest([F.linear(x, x), attend(x, x, x), F.rms_norm(x, (500,)), F.conv1d(x[None], x.view(100, 30, 5))])
 
     before = state()
     with pytest.raises(KeyError), portable():
