@@ -1,49 +1,33 @@
 """`regress`. Exit status: 0 all held, 1 a regression, 2 bad flags or input."""
 
 import argparse
+import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import get_args
+from importlib import import_module
+from types import ModuleType
 
-from .keys import Allowance, Rule, check_keys
-
-
-def _keys(options: argparse.Namespace) -> int:
-    rules = []
-    for kind in get_args(Allowance):
-        for text in getattr(options, f"allow_{kind}"):
-            name, separator, pattern = text.partition("=")
-            if not (name and separator):
-                raise ValueError(f"--allow-{kind} takes NAME=REGEX, not {text!r}")
-            rules.append(Rule(name, pattern, kind))
-    report = check_keys(options.expected, options.checkpoint, rules=rules, prefix=options.prefix)
-    print(report)
-    return 0 if report.ok else 1
+from . import commands
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="regress", description="Regression checks for any PyTorch model.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    keys = commands.add_parser("keys", help="compare the keys, shapes and dtypes of two checkpoints")
-    keys.add_argument("expected", help="a DCP folder, or a safetensors file, index or folder")
-    keys.add_argument("checkpoint", help="the checkpoint that must hold the same keys")
-    keys.add_argument("--prefix", default="", help="put this before each expected key")
-    for kind in get_args(Allowance):
-        keys.add_argument(
-            f"--allow-{kind}",
-            action="append",
-            default=[],
-            metavar="NAME=REGEX",
-            help=f"a named rule that excuses {kind} findings on matching keys; it fails if it matches none",
-        )
-    keys.set_defaults(run=_keys)
+def parser_for(package: ModuleType, program: str, description: str) -> argparse.ArgumentParser:
+    """Each module of `package` is a subcommand, with `HELP`, `add_arguments(parser)` and `run(options)`."""
+    parser = argparse.ArgumentParser(prog=program, description=description)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for found in pkgutil.iter_modules(package.__path__):
+        command = import_module(f"{package.__name__}.{found.name}")
+        subparser = subparsers.add_parser(found.name, help=command.HELP, description=command.HELP, allow_abbrev=False)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = parser_for(commands, "regress", "Regression checks for any PyTorch model.").parse_args(arguments)
     try:
         return options.run(options)
     except (ValueError, OSError) as error:
         print(f"regress: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
