@@ -58,7 +58,9 @@ def _pattern(keys: list[str]) -> str:
     return "|".join(dict.fromkeys(re.sub(r"(?<=layers\\\.)\d+", r"\\d+", re.escape(key)) for key in keys))
 
 
-def _match(module: Module, contents: Contents, names: dict[str, str], rules: list[Rule], cast: bool) -> Match[Module]:
+def match_module(
+    module: Module, contents: Contents, names: dict[str, str], rules: list[Rule], cast: bool
+) -> Match[Module]:
     state = {names[key]: tensor for key, tensor in module.state_dict().items()}
     stored = {key: contents.entries[key].dtype for key in state if key in contents.entries}
     if cast and (
@@ -68,7 +70,7 @@ def _match(module: Module, contents: Contents, names: dict[str, str], rules: lis
     return Match(module, contents, names, check_keys(state, contents, rules=rules))
 
 
-def _stored_dtype(contents: Contents, key: str, asked: str) -> torch.dtype:
+def stored_dtype(contents: Contents, key: str, asked: str) -> torch.dtype:
     if asked != "auto":
         return DTYPES[asked]
     stored = contents.entries[key].dtype if key in contents.entries else "float32"
@@ -94,7 +96,7 @@ def match_network(checkpoint: Checkpoint, parts: Parts, dtype: str = "auto", use
         return ema_name(stored) if has_ema and use_ema else stored
 
     with torch.device("meta"):
-        model = Cosmos3(config, parts).to(_stored_dtype(contents, name("embed_tokens.weight"), dtype))
+        model = Cosmos3(config, parts).to(stored_dtype(contents, name("embed_tokens.weight"), dtype))
         whole = Cosmos3(config) if checkpoint.has_generator and parts.dropped else model
     if parts.vision_gen:  # diffusers saves it in float32 among bfloat16 weights. It computes in float32 either way.
         stored = contents.entries.get(name("vision.time_embedder.linear_1.weight"))
@@ -112,20 +114,20 @@ def match_network(checkpoint: Checkpoint, parts: Parts, dtype: str = "auto", use
         rules.append(Rule("vision encoder, unused for text", encoder))
     if has_ema and any(key.startswith("net.") for key in contents.entries):
         rules.append(Rule("weights before EMA", r"net\..+") if use_ema else Rule("EMA weights", r"net_ema\..+"))
-    return _match(model, contents, names, rules, cast=dtype != "auto")
+    return match_module(model, contents, names, rules, cast=dtype != "auto")
 
 
 def match_vae(checkpoint: Checkpoint, dtype: str = "auto") -> Match[Vae]:
     folder = checkpoint.folder("vae/*") / "vae"
     config, contents = read_config(folder / "config.json"), read_contents(folder)
     with torch.device("meta"):
-        vae = Vae(config).to(_stored_dtype(contents, "post_quant_conv.weight", dtype))
+        vae = Vae(config).to(stored_dtype(contents, "post_quant_conv.weight", dtype))
     if vae.channels != checkpoint.config.latent_channel:
         raise InputError(
             f"the VAE has {vae.channels} latent channels, and the network {checkpoint.config.latent_channel}"
         )
     names = {key: key.removeprefix("wan.") for key in vae.state_dict()}
-    return _match(vae, contents, names, [], cast=dtype != "auto")
+    return match_module(vae, contents, names, [], cast=dtype != "auto")
 
 
 def identity(digests: dict[str, str]) -> dict[str, str]:

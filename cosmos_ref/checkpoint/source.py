@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,15 @@ EMBEDDED = Path(__file__).with_name("embedded")
 DEFAULT = "tiny-edge"
 
 
+def download(repository: str, revision: str, *patterns: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=[*patterns]))
+    except Exception as error:  # The hub client passes on its HTTP library's errors as well as its own.
+        raise InputError(f"cannot download {repository} at {revision[:8]}: {error}") from None
+
+
 @dataclass(frozen=True)
 class Release:
     """A checkpoint that NVIDIA published."""
@@ -28,12 +38,7 @@ class Release:
     """The file that upstream's configs name in place of the tower's sizes."""
 
     def get(self, *patterns: str) -> Path:
-        from huggingface_hub import snapshot_download
-
-        try:
-            return Path(snapshot_download(f"nvidia/{self.name}", revision=self.revision, allow_patterns=[*patterns]))
-        except Exception as error:  # The hub client passes on its HTTP library's errors as well as its own.
-            raise InputError(f"cannot download nvidia/{self.name} at {self.revision[:8]}: {error}") from None
+        return download(f"nvidia/{self.name}", self.revision, *patterns)
 
 
 RELEASES = (
@@ -52,7 +57,12 @@ class Checkpoint:
     """The published-layout folder with the tokenizer and the VAE, which a DCP does not hold."""
     resolution: str
     has_generator: bool = True
-    is_distilled: bool = False
+    fixed_sigmas: tuple[float, ...] | None = None
+    """A distilled model's noise levels, descending, without the closing 0."""
+
+    @property
+    def is_distilled(self) -> bool:
+        return self.fixed_sigmas is not None
 
     def contents(self) -> Contents:
         weights = self.weights
@@ -90,6 +100,19 @@ def _usual_resolution(config: ModelConfig) -> str:
     return "480" if config.is_nemotron else "720"
 
 
+def _fixed_sigmas(fields: dict[str, Any], path: Path) -> tuple[float, ...] | None:
+    if (sampler := fields.get("fixed_step_sampler_config")) is None:
+        return None
+    if (kind := _dig(sampler, "sample_type")) not in (None, "sde"):
+        raise InputError(f"{path}: the fixed-step sample_type {kind!r} is not supported; only 'sde' is")
+    given = _dig(sampler, "t_list")
+    numbers = given if isinstance(given, list) and all(type(sigma) in (int, float) for sigma in given) else []
+    sigmas = tuple(map(float, numbers[:-1] if numbers[-1:] == [0] else numbers))
+    if not sigmas or sigmas[0] > 1 or not all(high > low for high, low in pairwise((*sigmas, 0))):
+        raise InputError(f"{path}: fixed_step_sampler_config.t_list must descend within (0, 1], but is {given}")
+    return sigmas
+
+
 def _pipeline(name: str, root: Path, weights: Path | Release, assets: Path | Release) -> Checkpoint:
     def optional(file: str) -> dict[str, Any]:
         return read_config(root / file) if (root / file).is_file() else {}
@@ -97,8 +120,8 @@ def _pipeline(name: str, root: Path, weights: Path | Release, assets: Path | Rel
     path = root / "transformer/config.json"
     config = _validated(read_config(path), path)
     resolution = optional("transformer/config.json").get("default_resolution") or _usual_resolution(config)
-    distilled = bool(optional("scheduler/scheduler_config.json").get("fixed_step_sampler_config"))
-    return Checkpoint(name, config, weights, assets, str(resolution), is_distilled=distilled)
+    sigmas = _fixed_sigmas(optional("scheduler/scheduler_config.json"), root / "scheduler/scheduler_config.json")
+    return Checkpoint(name, config, weights, assets, str(resolution), fixed_sigmas=sigmas)
 
 
 def _reasoner(name: str, path: Path, fields: dict[str, Any], weights: Path) -> Checkpoint:
@@ -125,9 +148,7 @@ def _upstream(name: str, path: Path, model: dict[str, Any], weights: Path, root:
     config = _validated({key: value for layer in layers for key, value in layer.items() if value is not None}, path)
     resolution = str(model.get("resolution") or _usual_resolution(config))
     assets = root if (root / "text_tokenizer").is_dir() else release
-    return Checkpoint(
-        name, config, weights, assets, resolution, is_distilled=bool(model.get("fixed_step_sampler_config"))
-    )
+    return Checkpoint(name, config, weights, assets, resolution, fixed_sigmas=_fixed_sigmas(model, path))
 
 
 def _described_by(name: str, description: Path, weights: Path, root: Path) -> Checkpoint:

@@ -114,10 +114,18 @@ def test_a_short_file_is_named(folder):
         run(question(), folder)
 
 
-def test_a_distilled_checkpoint_is_refused_rather_than_sampled_wrongly(folder):
-    (folder / "scheduler/scheduler_config.json").write_text('{"fixed_step_sampler_config": {"t_list": [1, 0.5]}}')
-    with pytest.raises(InputError, match="fixed-step"):
-        run(image(), folder)
+def test_a_distilled_checkpoint_gives_its_sigmas(folder):
+    def sigmas(**sampler):
+        (folder / "scheduler/scheduler_config.json").write_text(json.dumps({"fixed_step_sampler_config": sampler}))
+        return find_checkpoint(folder).fixed_sigmas
+
+    assert find_checkpoint(folder).fixed_sigmas is None
+    assert sigmas(t_list=[1, 0.5]) == sigmas(t_list=[1, 0.5, 0], sample_type="sde") == (1, 0.5)
+    with pytest.raises(InputError, match="'ode' is not supported"):
+        sigmas(t_list=[1, 0.5], sample_type="ode")
+    for bad in (None, [], [0], [0.5, 1], [999, 500], ["1"], [float("nan")]):
+        with pytest.raises(InputError, match="t_list must descend"):
+            sigmas(t_list=bad)
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
