@@ -22,7 +22,7 @@ def build_network() -> nn.Module:
     except ImportError as error:
         raise InputError(
             f"face blur cannot start ({error}); run `pip install torchvision` and "
-            "`pip install --no-deps retinaface-pytorch==0.0.7`, or pass --no-guardrails"
+            "`pip install --no-deps retinaface-pytorch==0.0.7`"
         ) from None
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # About torchvision's `pretrained` argument.
         return RetinaFace("Resnet50", False, 256, {"layer2": 1, "layer3": 2, "layer4": 3}, 256)
@@ -63,26 +63,27 @@ def pixelate_(frame: Tensor, faces: list[list[int]]) -> None:
 
 
 class FaceBlur(nn.Module):
-    def __init__(self, weights: Path, device: torch.device) -> None:
+    def __init__(self, weights: Path, device: torch.device, offload: bool = False) -> None:
+        """With `offload`, the weights live on the host, and `device` holds a copy only during a call."""
         super().__init__()
+        self.device = device
         with torch.device("meta"):
             self.network = build_network()
         try:
-            state = torch.load(weights, map_location=device, weights_only=True)
+            state = torch.load(weights, map_location="cpu" if offload else device, weights_only=True)
             state = {key.removeprefix("module."): value for key, value in state.get("state_dict", state).items()}
             self.network.load_state_dict(state, strict=True, assign=True)
         except Exception as error:  # Whatever the cause, there must be no run with a partly loaded detector.
-            raise InputError(
-                f"cannot load the face detector from {weights}; pass --no-guardrails to run without it\n{error}"
-            ) from None
-        self.eval()
+            raise InputError(f"cannot load the face detector from {weights}: {error}") from None
+        self.requires_grad_(False).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
         """[3, frames, height, width] in [0, 1], with every face pixelated."""
         pixels = pixels.clone()
+        weights = {key: tensor.to(self.device) for key, tensor in self.network.state_dict().items()}
         for frame in pixels.unbind(1):
-            bgr = (frame * 255).trunc().flip(0) - frame.new_tensor(MEAN_BGR)[:, None, None]
-            offsets, logits, _ = self.network(bgr[None])
+            bgr = (frame.float() * 255).trunc().flip(0) - frame.new_tensor(MEAN_BGR)[:, None, None]
+            offsets, logits, _ = torch.func.functional_call(self.network, weights, bgr[None].to(self.device))
             if not (offsets.isfinite().all() and logits.isfinite().all()):
                 raise FloatingPointError("the face detector's output is not finite")
             pixelate_(frame, find_faces(offsets[0].cpu(), logits[0].cpu(), *frame.shape[1:]))

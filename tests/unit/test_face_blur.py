@@ -1,18 +1,16 @@
+import json
 import math
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
 
 from cosmos_ref.checkpoint.source import EMBEDDED, find_checkpoint
-from cosmos_ref.engine import Engine
+from cosmos_ref.cli import main
 from cosmos_ref.errors import InputError, PrunedError
-from cosmos_ref.guardrails import FACE_BLUR_WEIGHTS, face_blur_weights
-from cosmos_ref.guardrails.face_blur import FaceBlur, anchors, build_network, find_faces, pixelate_
-from cosmos_ref.model.config import EDGE
-from cosmos_ref.parts import Parts
-from tests.support import engine_for, image, question, run
+from cosmos_ref.guardrails import FACE_BLUR_WEIGHTS, load_guardrails
+from cosmos_ref.guardrails.face_blur import anchors, build_network, find_faces, pixelate_
+from tests.support import DATA
 
 
 def test_anchors_go_by_level_row_column_and_size():
@@ -45,11 +43,6 @@ def test_only_faces_of_twenty_pixels_are_pixelated():
     assert torch.equal(frame, before)
 
 
-def test_full_size_checkpoints_fail_closed():
-    with pytest.raises(InputError, match="--no-guardrails"):
-        face_blur_weights(replace(find_checkpoint(), config=EDGE))
-
-
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     """A checkpoint with the real detector network, rigged to find a face at every anchor of side 256."""
@@ -65,27 +58,50 @@ def guarded(tmp_path_factory):
     return folder
 
 
-def test_the_guardrail_runs_unless_turned_off(guarded):
-    engine = engine_for([image()], guarded)
-    assert sum(p.numel() for p in engine.face_blur.parameters()) == 27_293_600
-    result, plain = engine.run(image()), run(image(), guarded, guardrails=False)
-    assert result.guardrails == ["face_blur"]
-    assert torch.equal(result.outputs["latents"], plain["latents"])
-    assert len(result.outputs["vision"].unique()) < 1000 and not torch.equal(result.outputs["vision"], plain["vision"])
+def load(folder, device="cpu", include_video=True, offload=False):
+    return load_guardrails(find_checkpoint(folder), torch.device(device), include_video=include_video, offload=offload)
+
+
+def test_every_frame_is_blurred(guarded):
+    pixels = torch.rand(3, 2, 64, 96, generator=torch.Generator().manual_seed(0))
+    guardrails = load(guarded)
+    assert sum(p.numel() for p in guardrails.parameters()) == 27_293_600
+    blurred, ran = guardrails.filter_frames(pixels)
+    assert ran == ["face_blur"]
+    assert all(len(frame.unique()) < 200 for frame in blurred.unbind(1)) and len(pixels.unique()) > 30_000
+    assert torch.equal(load(guarded, offload=True).filter_frames(pixels)[0], blurred)
+
+
+@pytest.mark.parametrize(("offload", "home"), [(False, "meta"), (True, "cpu")])
+def test_offloaded_weights_stay_on_the_host(guarded, offload, home):
+    assert {t.device.type for t in load(guarded, "meta", offload=offload).state_dict().values()} == {home}
+
+
+def test_the_guardrail_runs_unless_turned_off(guarded, tmp_path):
+    def record(flag):
+        arguments = ["-i", DATA / "t2i.json", "--checkpoint-path", guarded, "-o", tmp_path / flag, flag]
+        assert main(["infer", *map(str, arguments), "--num-steps", "1", "--resolution", "256", "--seed", "0"]) == 0
+        return json.loads(next((tmp_path / flag).rglob("sample_outputs.json")).read_text())
+
+    on, off = record("--guardrails"), record("--no-guardrails")
+    assert "face_blur" in on["guardrails"] and not off["guardrails"]
+    assert on["md5"]["latents"] == off["md5"]["latents"] and on["md5"]["vision"] != off["md5"]["vision"]
 
 
 def test_include_video_drops_it_alone_and_no_frame_gets_past(guarded):
-    assert not list(engine_for([question()], guarded).face_blur.parameters())
-    engine = Engine(replace(engine_for([image()], guarded, guardrails=True).plan, parts=Parts(include_video=False)))
-    assert {"generator", "vae"} <= set(engine.weights)
+    guardrails = load(guarded, include_video=False)
+    assert not list(guardrails.parameters())
+    assert guardrails.check_text("a red circle") == ["blocklist"]
     with pytest.raises(PrunedError, match="include_video=False"):
-        engine.run(image())
+        guardrails.filter_frames(torch.zeros(3, 1, 32, 32))
 
 
 def test_the_load_is_strict(guarded, tmp_path):
+    folder = shutil.copytree(guarded, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pth"))
+    with pytest.raises(InputError, match=r"(?s)--no-guardrails.*Resnet50_Final"):
+        load(folder)
     state = torch.load(guarded / FACE_BLUR_WEIGHTS)["state_dict"]
     del state["module.body.conv1.weight"]
-    torch.save(state, tmp_path / "partial.pth")
-    for name in ("partial.pth", "absent.pth"):
-        with pytest.raises(InputError, match="--no-guardrails"):
-            FaceBlur(tmp_path / name, torch.device("cpu"))
+    torch.save(state, folder / FACE_BLUR_WEIGHTS)
+    with pytest.raises(InputError, match=r"(?s)--no-guardrails.*body\.conv1"):
+        load(folder)

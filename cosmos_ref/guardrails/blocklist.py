@@ -1,0 +1,84 @@
+"""The text blocklist. A check takes time in proportion to the text, however long the lists are."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import InputError
+from ..samples.files import read_text
+
+BUILT_IN = Path(__file__).with_name("words")
+# What each character may stand for besides itself.
+_DISGUISES = {"@": "ao", "*": "aeiouv", "$": "s", "l": "i", "u": "v", "v": "u"}
+_DISGUISES |= {"0": "o", "1": "il", "3": "e", "4": "a", "5": "s", "7": "t"}
+_PLURALS = ((r"(?<!s)s$", ""), (r"(s|x|z|ch|sh)es$", r"\1"), (r"ves$", "f"), (r"men$", "man"), (r"ies$", "y"))
+# An apostrophe within a word stays with what follows it, so that "he'll" is never read as one word without it.
+_WORD, _DISGUISED_WORD = (re.compile(rf"(?:(?<=\w)')?(?:{letter})+") for letter in (r"[^\W_]", r"[^\W_]|[@$*]"))
+_TOKEN = re.compile(r"\w+|\S")
+
+
+def _fold(text: str) -> str:
+    """Without case, accents or presentation forms."""
+    text = unicodedata.normalize("NFKD", text).casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    return "".join(c for c in text if not unicodedata.combining(c))
+
+
+def _readings(text: str) -> set[str]:
+    """An invisible or foreign character may split a word, or stand between two."""
+    text = _fold(text)
+    visible = "".join(c for c in text if c.isspace() or unicodedata.category(c) not in ("Cc", "Cf"))
+    return {visible, re.sub(r"[^ -~]", " ", text)}
+
+
+def _read_list(folder: Path) -> set[str]:
+    files = [file for file in folder.iterdir() if not file.name.startswith(".")] if folder.exists() else []
+    lines = [line for file in files if not file.is_dir() for line in read_text(file).splitlines()]
+    if any(line.startswith("version https://git-lfs") for line in lines):
+        raise InputError(f"{folder} holds a Git LFS pointer; run `git lfs pull`")
+    return {" ".join(_fold(line).split()) for line in lines} - {""}
+
+
+class Blocklist:
+    """`exact_match` entries match as they are written; `custom` ones also in the plural, disguised or split."""
+
+    KINDS = ("custom", "whitelist", "exact_match")
+
+    def __init__(self, folder: Path) -> None:
+        custom, allowed, exact = (_read_list(folder / kind) for kind in self.KINDS)
+        words = {entry: _DISGUISED_WORD.findall(entry) for entry in sorted(custom - allowed)}
+        self._custom = {"".join(parts): entry for entry, parts in words.items() if parts}
+        self._prefixes = {joined[: end + 1] for joined in self._custom for end in range(len(joined))}
+        self._span = max([2, *map(len, words.values())])
+        self._exact = {tuple(_TOKEN.findall(entry)): entry for entry in sorted(exact)}
+        if not self._custom and not self._exact:
+            raise InputError(f"the blocklist in {folder} has no entry in custom/ or exact_match/")
+
+    def __call__(self, text: str) -> str | None:
+        """Why `text` is refused, if it is."""
+        for reading in sorted(_readings(text)):
+            for entry in self._entries_in(reading):
+                return f"the text matches the entry {entry!r}"
+        return None
+
+    def _entries_in(self, text: str) -> Iterator[str]:
+        tokens = _TOKEN.findall(text)
+        for length in sorted(set(map(len, self._exact))):
+            windows = zip(*(tokens[start:] for start in range(length)), strict=False)
+            yield from (self._exact[window] for window in windows if window in self._exact)
+        for words in {tuple(pattern.findall(text)) for pattern in (_WORD, _DISGUISED_WORD)}:
+            forms = {word: {word, *(re.sub(*rule, word) for rule in _PLURALS)} for word in set(words)}
+            for start in range(len(words)):
+                spelt = {""}
+                for word in words[start : start + self._span]:
+                    if not (spelt := {longer for form in forms[word] for longer in self._extend(spelt, form)}):
+                        break
+                    yield from (self._custom[joined] for joined in sorted(spelt) if joined in self._custom)
+
+    def _extend(self, spelt: set[str], word: str) -> set[str]:
+        """The beginnings of entries that these become with `word` after them."""
+        for c in word:
+            spelt = {start + letter for start in spelt for letter in c + _DISGUISES.get(c, "")} & self._prefixes
+            if not spelt:
+                break
+        return spelt if word else set()
