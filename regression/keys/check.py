@@ -1,0 +1,146 @@
+"""Sets a model against a checkpoint, in both directions."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+from ..checkpoint import CheckpointError, Contents, Entry, read_contents
+from ..digest import digest, dtype_name, is_tensor
+from . import live
+from .advice import advise
+from .report import Allowance, KeyReport, Rule
+from .values import Location, read_digests, stored_digest
+
+Source = Location | Contents
+
+
+def _contents(source: Source, report: KeyReport) -> dict[str, Entry]:
+    contents = source if isinstance(source, Contents) else read_contents(source)
+    report.files += [fault for fault in contents.faults if fault not in report.files]
+    report.gaps |= {key: str(entry) for key, entry in contents.entries.items() if not entry.is_tiled()}
+    return contents.entries
+
+
+def _entry(value: Any) -> Entry:
+    if isinstance(value, Entry):
+        return value
+    return Entry(tuple(value.shape), dtype_name(value.dtype)) if is_tensor(value) else Entry((), "object")
+
+
+def _namer(prefix: str, rename: Mapping[str, str]) -> Callable[[str], str]:
+    def name(key: str) -> str:
+        key = prefix + key
+        for pattern, replacement in rename.items():
+            try:
+                key = re.sub(pattern, replacement, key)
+            except (re.error, IndexError) as error:
+                raise ValueError(f"the rename {pattern!r} is a bad regular expression: {error}") from None
+        return key
+
+    return name
+
+
+def _note(report: KeyReport, kind: Allowance, key: str, found: str) -> None:
+    excuses = [rule for rule in report.excused if rule.allows == kind and re.fullmatch(rule.pattern, key)]
+    for rule in excuses:
+        report.excused[rule].append(key)
+    if not excuses:
+        getattr(report, kind)[key] = found
+
+
+def _own_digest(key: str, value: Any) -> str:
+    if isinstance(value, Entry):
+        return stored_digest(value)
+    if value.is_meta:
+        raise ValueError(f"{key} is on the meta device and has no values to compare; load it, or pass `digests`")
+    return digest(value.full_tensor() if hasattr(value, "full_tensor") else value)
+
+
+def _verify(
+    report: KeyReport, state: dict[str, Any], stored: dict[str, Entry], values: bool, digests: dict[str, str] | None
+) -> None:
+    actual, twins = cache(lambda key: stored_digest(stored[key])), live.ties(state)
+
+    def fault(key: str) -> str | None:
+        if digests is not None and digests.get(key) != actual(key):
+            return f"expected {digests[key]}, stored {actual(key)}" if key in digests else "no digest is on record"
+        if values and (own := _own_digest(key, state[key])) != actual(key):
+            cast = ", in another dtype" * (_entry(state[key]).dtype != stored[key].dtype)
+            return f"expected {own}, stored {actual(key)}{cast}"
+        for twin in twins.get(key, ()):
+            if twin in stored and actual(twin) != actual(key):
+                return f"tied to {twin} in the model, so one would overwrite the other"
+        return None
+
+    report.verified = 0
+    for key in state:
+        if key in stored and stored[key].dtype != "object" and _entry(state[key]).dtype != "object":
+            try:
+                found = fault(key)
+            except (CheckpointError, OSError) as error:
+                found = str(error)
+            report.verified += not found
+            if found:
+                report.values[key] = found
+    report.values |= {key: "it has a digest, but is not stored" for key in digests or () if key not in stored}
+
+
+def check_keys(
+    model: Any,
+    checkpoint: Source,
+    *,
+    rules: Iterable[Rule] = (),
+    prefix: str = "",
+    rename: Mapping[str, str] | None = None,
+    values: bool = False,
+    digests: Location | Mapping[str, str] | None = None,
+) -> KeyReport:
+    """Compare a module, a state dict or another checkpoint with `checkpoint`.
+
+    `prefix` is put before each of the model's keys, and each of `rename` (regular expression -> replacement) is then
+    applied in turn. Rules match keys as the checkpoint would name them. No tensor is read, unless its values are to be
+    compared with the model's own (`values`) or with those that `save_digests` wrote (`digests`).
+    """
+    report, name = KeyReport(excused={rule: [] for rule in rules}), _namer(prefix, rename or {})
+    stored = _contents(checkpoint, report)
+    is_live = not isinstance(model, str | os.PathLike | Contents)
+    own = (model if isinstance(model, Mapping) else model.state_dict()) if is_live else _contents(model, report)
+    state: dict[str, Any] = {}
+    for key, value in live.flatten(own):
+        if name(key) in state:
+            raise ValueError(f"{key} and another key would both be named {name(key)}")
+        state[name(key)] = value
+    wanted = {key: _entry(value) for key, value in state.items()}
+    report.keys = {*wanted, *stored}
+
+    for key, entry in wanted.items():
+        if (found := stored.get(key)) is None:
+            _note(report, "missing", key, str(entry))
+            continue
+        if found.shape != entry.shape:
+            report.shape[key] = f"expected {list(entry.shape)}, stored {list(found.shape)}"
+        if found.dtype != entry.dtype:
+            _note(report, "dtype", key, f"expected {entry.dtype}, stored {found.dtype}")
+        report.matched += key not in report.shape and key not in report.dtype and key not in report.gaps
+    for key, entry in stored.items():
+        if key not in wanted:
+            _note(report, "unexpected", key, str(entry))
+
+    if hasattr(model, "named_buffers"):
+        for item in live.outside_state(model):
+            if item.tensor.is_meta:
+                why = live.describe(item, "on the meta device and outside the state dict")
+                _note(report, "unfilled", name(item.name), why)
+            elif item.kind == "buffer":
+                report.outside.append(name(item.name))
+    if report.missing:
+        for key, twins in live.ties(state).items():
+            if key in report.missing and (twin := next((twin for twin in twins if twin in stored), None)):
+                report.tied[key] = twin
+                del report.missing[key]
+        advise(report, wanted, stored, None if rename else prefix, is_live)
+    if values or digests is not None:
+        _verify(report, state, stored, values, None if digests is None else read_digests(digests))
+    return report

@@ -1,0 +1,101 @@
+"""What only a live model can tell: which keys are tied, and what a load leaves unfilled."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..digest import dtype_name, is_tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from ..holdings import Held
+
+
+def flatten(state: Mapping[Any, Any] | list[Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested containers become dotted keys, as DCP makes them."""
+    for name, value in state.items() if isinstance(state, Mapping) else enumerate(state):
+        if isinstance(value, Mapping) or (isinstance(value, list) and _holds_structure(value)):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _holds_structure(items: list[Any]) -> bool:
+    return any(is_tensor(x) or isinstance(x, Mapping) or (isinstance(x, list) and _holds_structure(x)) for x in items)
+
+
+def ties(state: Mapping[str, Any]) -> dict[str, list[str]]:
+    """For each key, the others that are the same elements of the same storage."""
+    places = defaultdict(list)
+    for key, value in state.items():
+        if is_tensor(value):
+            from ..holdings import spans
+
+            if (place := tuple(spans(value))) and not (value.is_sparse_csr or value.is_sparse):
+                places[place, value.shape, value.stride(), value.dtype].append(key)
+    return {key: [other for other in keys if other != key] for keys in places.values() for key in keys}
+
+
+def _needing_values(module: "nn.Module") -> Iterator["Held"]:
+    from ..holdings import held, spans
+
+    for item in held(module):
+        # weight_norm, spectral_norm and pruning compute an attribute afresh for each call.
+        leaf = item.name.rpartition(".")[2]
+        derived = item.kind == "attribute" and any(hasattr(item.owner, leaf + end) for end in ("_g", "_orig"))
+        if not derived and any(spans(item.tensor)):
+            yield item
+
+
+def outside_state(module: "nn.Module") -> Iterator["Held"]:
+    """The buffers and tensor attributes that `state_dict` leaves out."""
+    items = list(_needing_values(module))
+    parameters = {id(item.tensor) for item in items if item.kind == "parameter"}
+    for item in items:
+        is_saved = item.kind == "buffer" and item.name.rpartition(".")[2] not in item.owner._non_persistent_buffers_set
+        if not is_saved and id(item.tensor) not in parameters:
+            yield item
+
+
+def describe(item: "Held", why: str) -> str:
+    return f"{item.kind} {dtype_name(item.tensor.dtype)} {list(item.tensor.shape)}, {why}"
+
+
+def _is_marked(tensor: "Tensor") -> bool:
+    """NaN anywhere, or the largest integer everywhere. A bool cannot be marked."""
+    import torch
+
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    countable = tensor.dtype != torch.bool and not tensor.is_quantized
+    return countable and bool((tensor == torch.iinfo(tensor.dtype).max).all())
+
+
+def find_unfilled(load: Callable[[], "nn.Module"]) -> dict[str, str]:
+    """Call `load`, which builds and fills a model, with new memory marked. Returns the tensors that it left unwritten.
+
+    This sees what `check_keys` cannot: after `to_empty`, an unfilled buffer holds whatever the memory held before.
+    """
+    import torch
+
+    from ..holdings import dense_parts
+
+    settings: Any = torch.utils.deterministic
+    mode, fill = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    try:
+        torch.set_deterministic_debug_mode(mode or "warn")
+        settings.fill_uninitialized_memory = True
+        module = load()
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = fill
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"`load` must return the module that it filled, not {type(module).__name__}")
+    found = {}
+    for item in _needing_values(module):
+        if item.tensor.is_meta:
+            found[item.name] = describe(item, "still on the meta device")
+        elif any(map(_is_marked, dense_parts(item.tensor))):
+            found[item.name] = describe(item, "allocated but never written")
+    return found

@@ -1,0 +1,115 @@
+"""What a key check found, and its text."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from ..names import by_module
+
+Allowance = Literal["unexpected", "missing", "dtype", "unfilled"]
+_TITLES = {
+    "missing": "missing from the checkpoint",
+    "unexpected": "unexpected in the checkpoint",
+    "shape": "of another shape",
+    "dtype": "of another dtype",
+    "gaps": "with chunks that leave a gap or overlap",
+    "unfilled": "that no checkpoint can fill",
+    "values": "with other values",
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A difference that is meant. A rule that excuses no key fails the check, so stale ones cannot pile up."""
+
+    name: str
+    pattern: str
+    """A regular expression that must match the whole key."""
+    allows: Allowance = "unexpected"
+
+    def __post_init__(self) -> None:
+        if self.allows not in get_args(Allowance):
+            raise ValueError(f"rule {self.name!r} allows {self.allows!r}; choose from {get_args(Allowance)}")
+        try:
+            re.compile(self.pattern)
+        except re.error as error:
+            raise ValueError(f"rule {self.name!r} has a bad regular expression: {error}") from None
+
+
+@dataclass
+class KeyReport:
+    """Each kind of fault maps keys to what was found."""
+
+    matched: int = 0
+    missing: dict[str, str] = field(default_factory=dict)
+    unexpected: dict[str, str] = field(default_factory=dict)
+    shape: dict[str, str] = field(default_factory=dict)
+    dtype: dict[str, str] = field(default_factory=dict)
+    gaps: dict[str, str] = field(default_factory=dict)
+    unfilled: dict[str, str] = field(default_factory=dict)
+    values: dict[str, str] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
+    excused: dict[Rule, list[str]] = field(default_factory=dict)
+    tied: dict[str, str] = field(default_factory=dict)
+    """A key that is not stored -> the stored key whose memory it shares. Not a fault."""
+    outside: list[str] = field(default_factory=list)
+    """Buffers outside the state dict that have memory. Only `find_unfilled` can tell whether it was written."""
+    verified: int | None = None
+    """How many tensors had the expected values, if values were checked."""
+    hints: list[str] = field(default_factory=list)
+    prefix: str | None = None
+    rename: dict[str, str] = field(default_factory=dict)
+    """With `prefix`, the arguments of `check_keys` under which more keys would fit. Suggested, never applied."""
+    keys: set[str] = field(default_factory=set)
+    """The keys of both sides."""
+
+    @property
+    def idle_rules(self) -> list[Rule]:
+        return [rule for rule, keys in self.excused.items() if not keys]
+
+    @property
+    def ok(self) -> bool:
+        faults = any(getattr(self, kind) for kind in _TITLES) or self.files or self.idle_rules
+        return self.matched > 0 and not faults
+
+    def __bool__(self) -> bool:
+        return self.ok  # So that `assert check_keys(...)` can fail.
+
+    def __str__(self) -> str:
+        return self.text()
+
+    __repr__ = __str__
+
+    def groups(self, kind: str) -> dict[str, list[str]]:
+        """The keys with one kind of fault, under the outermost modules in which every key has it."""
+        keys = getattr(self, kind)
+        return by_module(keys, self.keys - keys.keys())
+
+    def text(self, limit: int | None = None) -> str:
+        """The report, naming at most `limit` keys of each kind."""
+        verified = "" if self.verified is None else f", and {self.verified} have the expected values"
+        lines = [f"{'ok' if self.ok else 'FAILED'}: {self.matched} keys match{verified}"]
+        lines += [f"hint: {hint}" for hint in self.hints]
+        for kind, title in _TITLES.items():
+            if keys := getattr(self, kind):
+                lines += [f"{len(keys)} {title}:", *self._listing(kind, limit)]
+        lines += self.files
+        lines += [f"{key} is not stored, and shares its memory with {twin}" for key, twin in self.tied.items()]
+        if self.outside:
+            lines.append(f"outside the state dict, so not checked: {', '.join(by_module(self.outside, self.keys))}")
+        for rule, keys in self.excused.items():
+            outcome = f"allows {len(keys)} ({rule.allows})" if keys else f"matches no {rule.allows} key: {rule.pattern}"
+            lines.append(f"rule {rule.name!r} {outcome}")
+        return "\n".join(lines)
+
+    def _listing(self, kind: str, limit: int | None) -> Iterator[str]:
+        """The limit is shared out among the modules, so that a large one does not hide the others."""
+        found, groups = getattr(self, kind), list(self.groups(kind).items())[:limit]
+        each = None if limit is None else limit // max(len(groups), 1)
+        for module, keys in groups:
+            if len(keys) > 1:
+                yield f"  {module} ({len(keys)} keys)"
+            yield from (f"{'    ' if len(keys) > 1 else '  '}{key}: {found[key]}" for key in keys[:each])
+        if rest := len(found) - sum(len(keys[:each]) for _, keys in groups):
+            yield f"  and {rest} more"
