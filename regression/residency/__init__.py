@@ -1,0 +1,37 @@
+"""Which modules hold memory, and which of them a run never reads. Importing this does not import torch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeAlias
+
+from .report import Balance, Reading, Residency, size
+
+if TYPE_CHECKING:
+    from torch import nn
+
+__all__ = ["Balance", "Reading", "Residency", "memory_in_use", "residency", "size"]
+
+Modules: TypeAlias = "nn.Module | Mapping[str, nn.Module]"
+
+
+def memory_in_use() -> Reading:
+    """What each device holds now. Take it before loading, and pass it to `residency`."""
+    from .measure import in_use
+
+    return in_use()
+
+
+@contextmanager
+def residency(modules: "Modules | Callable[[], Modules]", since: Reading | None = None) -> Iterator[Residency]:
+    """Watch which weights this thread reads in the block. The report is filled when the block ends.
+
+    `modules` is a module, several by name, or a function that returns either once the block has run. With `since`,
+    which is `memory_in_use()` from before they were loaded, the report also accounts for all that has been added.
+    """
+    from .measure import fill
+    from .reads import watching
+
+    report = Residency()
+    with watching() as reads:
+        yield report
+    fill(report, modules, reads, since)

@@ -1,0 +1,91 @@
+"""Notes the bytes that ops read. Ops are watched, not modules, so a weight used from outside its module counts."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+from torch.utils._pytree import tree_leaves
+
+from ..holdings import Span, spans
+
+# Ops that take only the shape, type or device of their first argument, or of all their others.
+_SKIPS_FIRST = ("copy_", "fill_", "zero_", "size", "stride", "numel", "dim", "is_contiguous", "is_floating_point")
+_READS_ONLY_FIRST = ("to", "type_as", "view_as", "expand_as", "reshape_as")
+_EXPORTS = (Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.__array__, Tensor.__dlpack__)
+
+
+class Reads:
+    def __init__(self) -> None:
+        self._ranges: WeakKeyDictionary[UntypedStorage, set[tuple[int, int]]] = WeakKeyDictionary()
+
+    def add(self, span: Span) -> None:
+        self._ranges.setdefault(span.storage, set()).add((span.start, span.stop))
+
+    def touch(self, span: Span) -> bool:
+        return any(start < span.stop and span.start < stop for start, stop in self._ranges.get(span.storage, ()))
+
+
+def _spans_in(values: Any) -> list[Span]:
+    return [span for value in tree_leaves(values) if isinstance(value, Tensor) for span in spans(value)]
+
+
+class _Ops(TorchDispatchMode):
+    def __init__(self, reads: Reads) -> None:
+        super().__init__()
+        self._reads = reads
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if any(map(is_traceable_wrapper_subclass_type, types)):
+            return NotImplemented  # Its ops on the tensors inside come back here.
+        name, operands = func.overloadpacket.__name__, (*args, kwargs)
+        if (
+            func.namespace == "prim"
+            or name in _SKIPS_FIRST
+            or name.endswith("_like")
+            or name.startswith(("new_", "sym_"))
+        ):
+            operands = operands[1:]
+        elif name in _READS_ONLY_FIRST:
+            operands = operands[:1]
+        inputs = _spans_in(operands)
+        result = func(*args, **kwargs or {})
+        viewed = [] if func._schema.is_mutable or not inputs else [span.storage for span in _spans_in(result)]
+        for span in inputs:
+            if span.storage not in viewed:
+                self._reads.add(span)
+        return result
+
+
+class _Exports(TorchFunctionMode):
+    """NumPy, Triton and the like reach a tensor's memory without an op."""
+
+    def __init__(self, reads: Reads) -> None:
+        super().__init__()
+        self._reads = reads
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func in _EXPORTS:
+            for span in spans(args[0]):
+                self._reads.add(span)
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def watching() -> Iterator[Reads]:
+    reads = Reads()
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # A compiled kernel would read weights unseen.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        with _Ops(reads), _Exports(reads):
+            yield reads
