@@ -14,6 +14,7 @@ from regression.checkpoint import Contents, read_contents
 from regression.checkpoint.tensors import read_tensor
 
 from ..errors import InputError
+from ..model.config import ModelConfig
 from ..model.network import Cosmos3
 from ..model.vae import Vae
 from ..parts import DESCRIPTIONS, Parts
@@ -36,14 +37,24 @@ class Match(Generic[Module]):
     """Live key -> stored key."""
     report: KeyReport
 
-    def load(self, device: torch.device) -> dict[str, str]:
-        """Fill the module. Returns the digest of each live key's tensor."""
+    def check(self) -> None:
         if not self.report.ok:
             raise InputError(f"the checkpoint does not fit the model\n{self.report.text(limit=10)}")
+
+    def read(self, key: str, like: Tensor) -> Tensor:
+        """A live key's tensor, on the host. One that a rule lets the checkpoint lack is zero."""
+        name = self.names[key]
+        if any(rule.allows == "missing" and name in keys for rule, keys in self.report.excused.items()):
+            return torch.zeros_like(like, device="cpu")
+        return read_tensor(self.contents.entries[name]).to(like.dtype)
+
+    def load(self, device: torch.device) -> dict[str, str]:
+        """Fill the module. Returns the digest of each live key's tensor."""
+        self.check()
         wanted = self.module.state_dict()
 
         def read(key: str) -> tuple[Tensor, str]:
-            tensor = read_tensor(self.contents.entries[self.names[key]]).to(wanted[key].dtype)
+            tensor = self.read(key, wanted[key])
             return tensor.to(device), digest(tensor)
 
         with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
@@ -81,6 +92,16 @@ def stored_dtype(contents: Contents, key: str, asked: str) -> torch.dtype:
     return DTYPES[stored]
 
 
+def _language_model_rules(contents: Contents, config: ModelConfig) -> list[Rule]:
+    def holds(ending: str) -> bool:
+        return any(key.endswith(ending) for key in contents.entries)
+
+    rules = [Rule("RoPE frequencies", r".+\.rotary_emb\.inv_freq")] if holds(".rotary_emb.inv_freq") else []
+    if config.attention_bias and not holds(".o_proj.bias"):
+        rules.append(Rule("no output bias, as in Qwen2", r".+\.o_proj\.bias", "missing"))
+    return rules
+
+
 def match_network(checkpoint: Checkpoint, parts: Parts, dtype: str = "auto", use_ema: bool = True) -> Match[Cosmos3]:
     """Every stored key must belong to the live model or to a named rule. With `auto`, nothing is cast."""
     contents, config = checkpoint.contents(), checkpoint.config
@@ -88,11 +109,15 @@ def match_network(checkpoint: Checkpoint, parts: Parts, dtype: str = "auto", use
         raise InputError("\n".join(contents.faults))
     layout = layout_of(contents.entries)
     has_ema = any(key.startswith("net_ema.") for key in contents.entries)
-    if layout is Layout.TRANSFORMERS and checkpoint.has_generator:
+    if any(key.endswith(".weight_scale") or e.dtype.startswith("float8") for key, e in contents.entries.items()):
+        raise InputError(f"{checkpoint.name} is quantised, which is not supported")
+    if layout in (Layout.TRANSFORMERS, Layout.LANGUAGE_MODEL) and checkpoint.has_generator:
         raise InputError("these weights are the reasoner's alone, but the config describes a whole pipeline")
 
     def name(key: str) -> str:
         stored = stored_name(key, layout, config.is_nemotron)
+        if checkpoint.ties_embeddings and stored == "lm_head.weight" and stored not in contents.entries:
+            return name("embed_tokens.weight")
         return ema_name(stored) if has_ema and use_ema else stored
 
     with torch.device("meta"):
@@ -109,6 +134,8 @@ def match_network(checkpoint: Checkpoint, parts: Parts, dtype: str = "auto", use
         if key not in names and name(key) in contents.entries:
             pruned[_PART_OF[key.partition(".")[0]]].append(name(key))
     rules = [Rule(f"pruned {DESCRIPTIONS[flag]}", _pattern(keys)) for flag, keys in pruned.items()]
+    if layout is Layout.LANGUAGE_MODEL:
+        rules += _language_model_rules(contents, config)
     encoder = VISION_ENCODER.replace("(net", "(net_ema", 1) if has_ema and use_ema else VISION_ENCODER
     if any(re.fullmatch(encoder, key) for key in contents.entries):
         rules.append(Rule("vision encoder, unused for text", encoder))

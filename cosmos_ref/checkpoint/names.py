@@ -14,6 +14,10 @@ class Layout(Enum):
     DCP = 0
     PUBLISHED = 1
     TRANSFORMERS = 2
+    EXPORT = 3
+    """What upstream's `export_model` writes."""
+    LANGUAGE_MODEL = 4
+    """A plain Llama or Qwen, which is a reasoner tower."""
 
 
 # Live, DCP, published, transformers ("-": not stored there). The first row that fits wins, and the rest of the key
@@ -47,7 +51,7 @@ _SHORT = {"LM": "net.language_model.model", "HF": "model.language_model", "L": "
 _NEMOTRON_MLP = {".up_proj.": ".fc1.", ".down_proj.": ".fc2."}  # transformers' names, for this family alone.
 
 VISION_ENCODER = (
-    r"(net\.language_model\.visual|model\.visual|model\.projector"
+    r"(net\.language_model\.visual|model\.net\.language_model\.visual|model\.visual|model\.projector"
     r"|blocks|patch_embed|pos_embed|merger|deepstack_merger_list)\..+"
 )
 
@@ -56,6 +60,8 @@ def _rows() -> list[tuple[re.Pattern[str], list[str]]]:
     rows = []
     for line in _TABLE.strip().splitlines():
         live, *stored = (".".join(_SHORT.get(word, word) for word in name.split(".")) for name in line.split())
+        dcp, _, transformers = stored
+        stored += [f"model.{dcp}", transformers.replace(_SHORT["HF"], "model")]
         pattern = live.replace(".", r"\.").replace("#", r"(?P<layer>\d+)").replace("*", r"(?P<word>\w+)")
         templates = [name.replace("#", r"\g<layer>").replace("*", r"\g<word>") for name in stored]
         rows.append((re.compile(rf"{pattern}(?=\.|$)"), templates))
@@ -74,6 +80,14 @@ def stored_name(live: str, layout: Layout, nemotron: bool = False) -> str:
                     name = name.replace(ours, theirs)
             return name
     raise KeyError(f"{live} has no name in the {layout.name.lower()} layout")
+
+
+def encoder_name(stored: str) -> str | None:
+    """The name that transformers gives a stored key of the vision encoder; None for any other key."""
+    if not re.fullmatch(VISION_ENCODER, stored):
+        return None
+    rest = re.sub(r"^(model\.)?net\.language_model\.visual\.|^model\.", "", stored)
+    return f"model.{rest}" if rest.startswith(("visual.", "projector.")) else f"model.visual.{rest}"
 
 
 def stored_state(model: Cosmos3, layout: Layout) -> dict[str, Tensor]:

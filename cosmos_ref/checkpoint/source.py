@@ -1,7 +1,7 @@
 """From a name or a path to a checkpoint's config and files. Weights are not fetched or read until they are needed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ..samples.files import parse, read_text
 
 EMBEDDED = Path(__file__).with_name("embedded")
 DEFAULT = "tiny-edge"
+NETWORK_CONFIG, SCHEDULER_CONFIG = "transformer/config.json", "scheduler/scheduler_config.json"
 
 
 def download(repository: str, revision: str, *patterns: str) -> Path:
@@ -36,9 +37,15 @@ class Release:
     config: ModelConfig
     backbone: str
     """The file that upstream's configs name in place of the tower's sizes."""
+    resolution: str | None = None
+    fixed_sigmas: tuple[float, ...] | None = None
 
     def get(self, *patterns: str) -> Path:
         return download(f"nvidia/{self.name}", self.revision, *patterns)
+
+    def has_towers_of(self, config: ModelConfig) -> bool:
+        sizes = ("hidden_act", "num_hidden_layers", "hidden_size", "vocab_size")
+        return all(getattr(self.config, size) == getattr(config, size) for size in sizes)
 
 
 RELEASES = (
@@ -46,6 +53,17 @@ RELEASES = (
     Release("Cosmos3-Nano", "e59a53c25979a090fa8706c9acc0c254a6e89b92", NANO, "Qwen3-VL-8B-Instruct.json"),
     Release("Cosmos3-Super", "f543c56225b2e04d0ad141e29655be3a45d9c455", SUPER, "Qwen3-VL-32B-Instruct.json"),
 )
+_FOUR_STEPS = (1.0, 0.9375, 0.8333333333333334, 0.625)
+VARIANTS = tuple(
+    Release(f"Cosmos3-Super-{task}", revision, SUPER, RELEASES[-1].backbone, resolution, sigmas)
+    for task, revision, resolution, sigmas in (
+        ("Text2Image", "daf3d374804be4c512c2135568a7cb95d4341d79", None, None),
+        ("Text2Image-4Step", "aa0d5a57b7b045d68daa60fbacd84ec723c7cb7b", "768", _FOUR_STEPS),
+        ("Image2Video-4Step", "cd55ce81bc5cea51a09c37cd7652144e7278f049", "480", _FOUR_STEPS),
+    )
+)
+LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3", "arcee")
+"""The `model_type`s of transformers that are a reasoner tower under other names."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +77,10 @@ class Checkpoint:
     has_generator: bool = True
     fixed_sigmas: tuple[float, ...] | None = None
     """A distilled model's noise levels, descending, without the closing 0."""
+    ties_embeddings: bool = False
+    """Whether the token embedding stands in for an `lm_head` that is not stored."""
+    description: Path | None = None
+    """The file that the sizes came from."""
 
     @property
     def is_distilled(self) -> bool:
@@ -75,12 +97,15 @@ class Checkpoint:
     @property
     def is_full_size(self) -> bool:
         """Whether it has the towers of a published model, as copies and fine-tunes of one do."""
-        sizes = ("hidden_act", "num_hidden_layers", "hidden_size", "vocab_size")
-        return any(all(getattr(r.config, size) == getattr(self.config, size) for size in sizes) for r in RELEASES)
+        return any(release.has_towers_of(self.config) for release in RELEASES)
 
 
 def read_config(path: Path) -> dict[str, Any]:
     return parse(read_text(path), str(path), is_yaml=path.suffix.lower() in (".yaml", ".yml"))
+
+
+def optional_config(path: Path) -> dict[str, Any]:
+    return read_config(path) if path.is_file() else {}
 
 
 def _validated(fields: Mapping[str, Any], path: Path) -> ModelConfig:
@@ -96,7 +121,7 @@ def _dig(fields: Any, dotted: str) -> Any:
     return fields
 
 
-def _usual_resolution(config: ModelConfig) -> str:
+def usual_resolution(config: ModelConfig) -> str:
     return "480" if config.is_nemotron else "720"
 
 
@@ -114,25 +139,56 @@ def _fixed_sigmas(fields: dict[str, Any], path: Path) -> tuple[float, ...] | Non
 
 
 def _pipeline(name: str, root: Path, weights: Path | Release, assets: Path | Release) -> Checkpoint:
-    def optional(file: str) -> dict[str, Any]:
-        return read_config(root / file) if (root / file).is_file() else {}
+    path, scheduler, modular = (root / file for file in (NETWORK_CONFIG, SCHEDULER_CONFIG, "modular_model_index.json"))
+    fields = read_config(path)
+    config = _validated(fields, path)
+    resolution = fields.get("default_resolution") or usual_resolution(config)
+    sigmas = _fixed_sigmas(optional_config(scheduler), scheduler)
+    if sigmas is None and (listed := optional_config(modular).get("distilled_sigmas")):  # Where diffusers looks.
+        sigmas = _fixed_sigmas({"fixed_step_sampler_config": {"t_list": listed}}, modular)
+    return Checkpoint(name, config, weights, assets, str(resolution), fixed_sigmas=sigmas, description=path)
 
-    path = root / "transformer/config.json"
-    config = _validated(read_config(path), path)
-    resolution = optional("transformer/config.json").get("default_resolution") or _usual_resolution(config)
-    sigmas = _fixed_sigmas(optional("scheduler/scheduler_config.json"), root / "scheduler/scheduler_config.json")
-    return Checkpoint(name, config, weights, assets, str(resolution), fixed_sigmas=sigmas)
+
+def _published(release: Release) -> Checkpoint:
+    found = _pipeline(release.name, release.get(NETWORK_CONFIG, "scheduler/*"), release, release)
+    resolution, sigmas = release.resolution or found.resolution, found.fixed_sigmas or release.fixed_sigmas
+    return replace(found, resolution=resolution, fixed_sigmas=sigmas)
+
+
+def _language_model(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A plain language model's config as a tower's. transformers fills in the defaults, which differ from ours."""
+    from transformers import AutoConfig
+
+    try:
+        text = AutoConfig.for_model(**fields).to_dict()
+    except Exception as error:  # Its validators raise errors of their own.
+        raise InputError(f"{path}: {error}") from None
+    kind = text["model_type"]
+    if text.get("sliding_window") and set(text.get("layer_types") or ["all"]) != {"full_attention"}:
+        raise InputError(f"{path}: sliding-window attention is not supported")
+    head_dim = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
+    spatial = head_dim * 5 // 32  # Cosmos3's share. Text has one position on all axes, so it cannot tell.
+    return text | {
+        "head_dim": head_dim,
+        "rope_axes_dim": (head_dim // 2 - 2 * spatial, spatial, spatial),
+        "qk_norm_for_text": kind == "qwen3",
+        "attention_bias": kind == "qwen2" or text.get("attention_bias"),
+    }
 
 
 def _reasoner(name: str, path: Path, fields: dict[str, Any], weights: Path) -> Checkpoint:
     """What transformers writes: the reasoner tower alone."""
-    text = fields["text_config"]
-    config = _validated({"qk_norm_for_text": text.get("hidden_act") != "relu2", **text}, path)
-    return Checkpoint(name, config, weights, path.parent, _usual_resolution(config), has_generator=False)
+    text = _language_model(fields, path) if fields.get("model_type") in LANGUAGE_MODELS else fields["text_config"]
+    given = {"qk_norm_for_text": text.get("hidden_act") != "relu2", **fields, **text}
+    config, tied = _validated(given, path), bool(fields.get("tie_word_embeddings", given.get("tie_word_embeddings")))
+    resolution = usual_resolution(config)
+    return Checkpoint(name, config, weights, path.parent, resolution, False, ties_embeddings=tied, description=path)
 
 
 def _upstream(name: str, path: Path, model: dict[str, Any], weights: Path, root: Path) -> Checkpoint:
     """Upstream's own config. Only values are taken from it; the classes that it names are never imported."""
+    if method := _dig(model, "quantization.method"):
+        raise InputError(f"{path}: quantisation ({method}) is not supported")
     tower = _dig(model, "vlm_config.model_instance.config") or {}
     backbone = Path(str(_dig(tower, "base_config.json_file"))).name
     release = next((release for release in RELEASES if release.backbone == backbone), None)
@@ -146,50 +202,62 @@ def _upstream(name: str, path: Path, model: dict[str, Any], weights: Path, root:
     }
     layers = (release.config.model_dump(), model, expert, tower, renamed)
     config = _validated({key: value for layer in layers for key, value in layer.items() if value is not None}, path)
-    resolution = str(model.get("resolution") or _usual_resolution(config))
+    resolution = str(model.get("resolution") or usual_resolution(config))
     assets = root if (root / "text_tokenizer").is_dir() else release
-    return Checkpoint(name, config, weights, assets, resolution, fixed_sigmas=_fixed_sigmas(model, path))
+    return Checkpoint(
+        name, config, weights, assets, resolution, fixed_sigmas=_fixed_sigmas(model, path), description=path
+    )
 
 
 def _described_by(name: str, description: Path, weights: Path, root: Path) -> Checkpoint:
     if description.is_dir():
-        return _pipeline(name, description, weights, description)
-    fields = read_config(description)
-    if description.parent.name == "transformer" and description.name == "config.json":
+        is_pipeline = (description / NETWORK_CONFIG).is_file() or not (description / "config.json").is_file()
+        description /= NETWORK_CONFIG if is_pipeline else "config.json"
+    if description.match(NETWORK_CONFIG):
         return _pipeline(name, description.parent.parent, weights, description.parent.parent)
-    is_reasoner = isinstance(fields.get("text_config"), dict)
-    if isinstance(model := _dig(fields, "model.config"), dict) and not is_reasoner:
-        return _upstream(name, description, model, weights, root)
-    if is_reasoner:
+    fields = read_config(description)
+    if isinstance(fields.get("text_config"), dict) or fields.get("model_type") in LANGUAGE_MODELS:
         return _reasoner(name, description, fields, weights)
-    raise InputError(f"{description} is not a Cosmos3 config: it has neither `model.config` nor `text_config`")
+    if isinstance(model := _dig(fields, "model.config"), dict):
+        return _upstream(name, description, model, weights, root)
+    raise InputError(
+        f"{description} is not supported: it has neither `model.config` nor `text_config`, "
+        f"and its model_type is not one of {', '.join(LANGUAGE_MODELS)}"
+    )
 
 
-def find_checkpoint(name: str | Path = DEFAULT, config_file: Path | None = None) -> Checkpoint:
-    """A folder, an embedded checkpoint or a published one, in that order. `config_file` replaces its description."""
-    name, root = str(name), Path(name).expanduser()
-    embedded = sorted(folder.name for folder in EMBEDDED.iterdir() if folder.is_dir())
-    if root.is_dir():
-        name = str(root := root.absolute())
-    elif name in embedded:
-        root = EMBEDDED / name
-    elif release := next((r for r in RELEASES if name in (r.name, f"nvidia/{r.name}")), None):
-        if config_file is not None:
-            raise InputError(f"--config-file applies to folders; {name} has its own config")
-        return _pipeline(release.name, release.get("transformer/config.json", "scheduler/*"), release, release)
-    else:
-        known = ", ".join([*embedded, *(release.name for release in RELEASES)])
-        raise InputError(f"the checkpoint {name!r} is neither a folder nor one of {known}")
+def _in_folder(name: str, root: Path, config_file: Path | None) -> Checkpoint:
     dcp = next((folder for folder in (root, root / "model") if (folder / ".metadata").is_file()), None)
-    weights = dcp or (root / "transformer" if (root / "transformer").is_dir() else root)
+    if dcp and dcp.name == "model":
+        root = dcp.parent
+    is_export = any(root.glob("*.safetensors")) and not any(root.glob("transformer/*.safetensors*"))
+    weights = dcp or (root / "transformer" if (root / "transformer").is_dir() and not is_export else root)
+    if (root / "hf_quant_config.json").is_file():
+        raise InputError(f"{name} is quantised, which is not supported")
     if config_file is not None:
         return _described_by(name, config_file.expanduser().absolute(), weights, root)
-    places = [root / "transformer/config.json", weights / "config.json", root / "config.json"]
-    if dcp:  # A training run keeps its config above checkpoints/iter_N/.
-        places += [parent.parent / "config.yaml" for parent in list(dcp.parents)[:2] if parent.name == "checkpoints"]
+    places = [root / NETWORK_CONFIG, weights / "config.json", root / "config.json"]
+    if dcp and root.parent.name == "checkpoints":  # A training run keeps its config above checkpoints/iter_N/.
+        places.append(root.parent.parent / "config.yaml")
     if (description := next((place for place in places if place.is_file()), None)) is None:
         read_contents(weights)  # Its error is the better one if this is no checkpoint at all.
         raise InputError(
             f"{root} has no config; pass --config-file with upstream's config or a published-layout folder"
         )
     return _described_by(name, description, weights, root)
+
+
+def find_checkpoint(name: str | Path = DEFAULT, config_file: Path | None = None) -> Checkpoint:
+    """A folder, an embedded checkpoint or a published one, in that order. `config_file` replaces its description."""
+    name, root = str(name), Path(name).expanduser()
+    embedded = sorted(folder.name for folder in EMBEDDED.iterdir() if folder.is_dir())
+    published = {release.name: release for release in (*RELEASES, *VARIANTS)}
+    if root.is_dir():
+        return _in_folder(str(root.absolute()), root.absolute(), config_file)
+    if name in embedded:
+        return _in_folder(name, EMBEDDED / name, config_file)
+    if (release := published.get(name.removeprefix("nvidia/"))) is None:
+        raise InputError(f"the checkpoint {name!r} is neither a folder nor one of {', '.join([*embedded, *published])}")
+    if config_file is not None:
+        raise InputError(f"--config-file applies to folders; {name} has its own config")
+    return _published(release)

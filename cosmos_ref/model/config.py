@@ -44,10 +44,13 @@ class ModelConfig(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _flatten_rope(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _flatten(cls, given: dict[str, Any]) -> dict[str, Any]:
         """diffusers and transformers each nest the RoPE settings in their own way."""
+        for feature in ("lidar_tokenizer", "quantization_config"):
+            if given.get(feature) is not None:
+                raise ValueError(f"a checkpoint with a {feature} is not supported")
         rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
-        if not isinstance(rope, dict) or rope.get("rope_type", "default") != "default":
+        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) != "default":
             raise ValueError(f"the RoPE settings {rope} are not supported")
         nested = {"rope_theta": rope.get("rope_theta"), "rope_axes_dim": rope.get("mrope_section")}
         return {name: value for part in (nested, given) for name, value in part.items() if value is not None}

@@ -1,0 +1,83 @@
+"""Writes a checkpoint in another layout: in one process, a tensor at a time, and whole or not at all."""
+
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from regression import KeyReport, check_keys
+from regression.checkpoint import read_contents
+
+from ..checkpoint.load import DTYPES, match_network
+from ..checkpoint.source import find_checkpoint
+from ..errors import InputError
+from ..parts import Parts
+from .gather import REASONER, Source, gather, with_generator
+from .layouts import LAYOUTS, Written
+
+Target = Literal["dcp", "published", "export", "transformers"]
+
+
+def _check(folder: Path, source: Source, written: Written) -> KeyReport:
+    """Each place holds what was meant for it, and the folder loads as the model that the source was."""
+    found, meant = find_checkpoint(folder), source.checkpoint
+    report = match_network(found, Parts() if meant.has_generator else REASONER).report
+    reports = [check_keys({key: t.like for key, t in held.items()}, place) for place, held in written.items()]
+    faults = [each.text(limit=10) for each in (*reports, report) if not each.ok]
+    for name in ("vae", "sound_tokenizer"):
+        faults += read_contents(folder / name).faults if (folder / name).is_dir() else []
+    if meant.has_generator:
+        faults += [f"its {n} differs" for n in ("config", "fixed_sigmas") if getattr(found, n) != getattr(meant, n)]
+    if faults:
+        raise InputError("\n".join(["the result failed its check, and was not kept", *faults]))
+    return report
+
+
+def _flush(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+
+
+def convert(
+    checkpoint: str | Path,
+    output: str | Path,
+    to: Target,
+    *,
+    config_file: Path | None = None,
+    use_ema_weights: bool = True,
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+    add_generator: str | Path | None = None,
+) -> KeyReport:
+    """Write `checkpoint` to the new or empty folder `output`. Returns the key coverage of the network as written."""
+    if to not in LAYOUTS or dtype not in ("auto", *DTYPES):
+        raise InputError(
+            f"cannot write {to} in {dtype}; choose from {', '.join(LAYOUTS)} and auto, {', '.join(DTYPES)}"
+        )
+    output = Path(output).expanduser().resolve()
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"{output} exists and is not an empty folder; a conversion never overwrites")
+    if os.path.ismount(output) or output == Path.cwd():
+        raise InputError(f"{output} is a mount point or the current folder; name a new folder inside it")
+    source = gather(find_checkpoint(checkpoint, config_file), to == "transformers", use_ema_weights, dtype)
+    if add_generator is not None:
+        if to == "transformers":
+            raise InputError("--add-generator does not go with --to transformers, which holds the reasoner alone")
+        source = with_generator(source, find_checkpoint(add_generator))
+    if to in ("published", "export") and not source.checkpoint.has_generator:
+        raise InputError(
+            f"{checkpoint} holds the reasoner alone; convert it to dcp or transformers, or --add-generator"
+        )
+    if inside := [path for path in source.files.values() if output.is_relative_to(path.resolve())]:
+        raise InputError(f"{output} lies inside {inside[0]}, which is to be copied")
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".partial-", dir=output.parent) as staging:
+        (folder := Path(staging) / "checkpoint").mkdir()  # The temporary folder's own mode is private.
+        report = _check(folder, source, LAYOUTS[to](source, folder))
+        _flush(folder)
+        if output.is_dir():
+            output.rmdir()  # Fails, as the rename does, if something was put there meanwhile.
+        folder.rename(output)
+    return report
