@@ -153,7 +153,8 @@ def test_upstreams_dcp_gets_the_published_assets_and_keeps_its_own_config(tmp_pa
 
     shutil.rmtree(tmp_path / "export/transformer")  # As upstream writes it: only its own config gives the sizes.
     (tmp_path / "export/config.json").write_text(json.dumps({"model": exported["model"]}))
-    assert digest(run(question(), tmp_path / "export", guardrails=False)) == digest(run(question()))
+    answers = [digest(run(question(), place, guardrails=False)) for place in (tmp_path / "export", "tiny-edge")]
+    assert answers[0] == answers[1]
 
 
 @pytest.mark.parametrize("to", TARGETS)
