@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def plain(value: Any) -> Any:
         if value.dtype.kind in "USO":
             return value.tolist()
         return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
-    if _is(value, "torch.nn", "Module"):
+    if is_module(value):
         return value.state_dict()
     if _is(value, "PIL.Image", "Image"):
         import numpy as np
@@ -43,7 +44,20 @@ def is_tensor(value: object) -> bool:
     return _is(value, "torch", "Tensor")
 
 
-def _tensor_bytes(x: "Tensor") -> Any:
+def is_module(value: object) -> bool:
+    return _is(value, "torch.nn", "Module")
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide our own bookkeeping from torch modes, which would slow it down or count it. Not for tensor subclasses."""
+    import torch
+
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+        yield
+
+
+def tensor_bytes(x: "Tensor") -> Any:
     import torch
 
     if x.is_meta or x.is_quantized or x.layout != torch.strided:
@@ -67,7 +81,7 @@ def digest(value: Any) -> str:
     value = plain(value)
     body: Any
     if is_tensor(value):
-        head, body = f"tensor {dtype_name(value.dtype)} {list(value.shape)}", _tensor_bytes(value)
+        head, body = f"tensor {dtype_name(value.dtype)} {list(value.shape)}", tensor_bytes(value)
     elif isinstance(value, bytes | bytearray):
         head, body = "bytes", value
     elif isinstance(value, str):

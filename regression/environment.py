@@ -2,9 +2,15 @@
 
 import os
 import platform
+import subprocess
 from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
+
+from .digest import digest
 
 Environment = dict[str, Any]
 
@@ -20,22 +26,35 @@ _VARIABLES = (
     "ONEDNN_MAX_CPU_ISA",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
 )
+_OPTIONAL = ("device", "gpu", "cuda", "cudnn")
+_PROCESSOR = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+_ATTENTION = ("flash", "mem_efficient", "cudnn", "math")
 
 
+@cache
 def _processor() -> str:
+    """Virtual machines give many processors one name, so the family and model numbers are added."""
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        for line in lines:
-            if line.startswith(("model name", "CPU part")):
-                return line.partition(":")[2].strip()
+        first = {
+            key.strip(): value.strip() for key, _, value in (x.partition(":") for x in takewhile(str.strip, lines))
+        }
+        if found := [first[key] for key in _PROCESSOR if key in first]:
+            return " ".join(found)
+    if platform.system() == "Darwin":
+        with suppress(OSError, subprocess.CalledProcessError):
+            return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
     return platform.processor()
 
 
-def environment() -> Environment:
-    """The machine, versions and torch settings now in force. GPU fields appear once the process has used CUDA."""
+def environment(device: Any = None) -> Environment:
+    """The machine, versions and torch settings now in force.
+
+    The GPU is described if `device` is one or, with no `device`, once the process has used CUDA.
+    """
     import numpy
     import torch
 
-    backends = torch.backends
+    backends: Any = torch.backends
     record: Environment = {
         "system": f"{platform.system()} {platform.machine()}",
         "processor": _processor(),
@@ -45,22 +64,49 @@ def environment() -> Environment:
         "torch": str(torch.__version__),
         "numpy": numpy.__version__,
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
-        "onednn_matmul_precision": backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
+        "onednn": backends.mkldnn.enabled,
+        "onednn_matmul_precision": backends.mkldnn.matmul.fp32_precision,
+        "onednn_conv_precision": backends.mkldnn.conv.fp32_precision,
+        "tf32_matmul": backends.cuda.matmul.fp32_precision == "tf32",
+        "tf32_conv": backends.cudnn.conv.fp32_precision == "tf32",
+        "attention_backends": " ".join(name for name in _ATTENTION if getattr(backends.cuda, f"{name}_sdp_enabled")()),
     }
-    if torch.cuda.is_initialized():
-        attention = ("flash", "mem_efficient", "cudnn", "math")
+    kind = None if device is None else torch.device(device).type
+    if kind == "cuda" or (kind is None and torch.cuda.is_initialized()):
         record |= {
-            "gpu": torch.cuda.get_device_name(),
+            "gpu": torch.cuda.get_device_name(device),
             "cuda": torch.version.cuda,
-            "cudnn": backends.cudnn.version(),
+            "cudnn": backends.cudnn.version() if backends.cudnn.enabled else None,
             "cudnn_benchmark": backends.cudnn.benchmark,
-            "cuda_matmul_precision": backends.cuda.matmul.fp32_precision,
-            "cudnn_conv_precision": backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
-            "attention_backends": [name for name in attention if getattr(backends.cuda, f"{name}_sdp_enabled")()],
+            "cudnn_deterministic": backends.cudnn.deterministic,
+            "bfloat16_reduction": backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+            "float16_reduction": backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
         }
+    elif kind not in (None, "cpu"):
+        record["device"] = kind
     return record | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
+def identity(record: Environment) -> str:
+    """Names an exact environment."""
+    return digest(record)[:10]
+
+
+def matches(record: Environment, selector: str) -> bool:
+    """`selector` is `field=pattern; field=pattern`, with shell wildcards. The field `id` is the whole identity."""
+    fields, held = record | {"id": identity(record)}, []
+    for part in selector.split(";"):
+        name, separator, pattern = (text.strip() for text in part.partition("="))
+        if not separator or name not in (*fields, *_OPTIONAL, *_VARIABLES):
+            raise ValueError(f"{part.strip()!r} is not FIELD=PATTERN with a field among {', '.join(fields)}, gpu, cuda")
+        held.append(name in fields and fnmatchcase(str(fields[name]).lower(), pattern.lower()))
+    return all(held)
 
 
 def differences(then: Environment, now: Environment) -> list[str]:
     names = {**then, **now}
     return [f"{name}: {then.get(name)} -> {now.get(name)}" for name in names if then.get(name) != now.get(name)]
+
+
+def in_ci() -> bool:
+    return os.environ.get("CI", "").lower() not in ("", "0", "false")

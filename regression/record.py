@@ -3,13 +3,13 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, get_args, get_origin
 
 from .digest import digest, dtype_name, is_tensor, plain
-from .environment import Environment
 
-FORMAT = 1
+FORMAT = 2
 PREVIEW_VALUES = 6
 PREVIEW_CHARACTERS = 200
 
@@ -26,9 +26,19 @@ class Record:
     inputs: dict[str, str]
     stages: dict[str, str]
     outputs: dict[str, str]
-    previews: dict[str, str]
-    """Enough of each output to explain a failure. Never compared."""
-    environment: Environment
+    # The rest explains a failure, and is never compared.
+    previews: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, Any] = field(default_factory=dict)
+    memory: dict[str, int] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)
+    """Too many for a golden file, so only a probe reports them."""
+    modules: list[str] = field(default_factory=list)
+    calls: dict[str, str] = field(default_factory=dict)
+    """With `modules`, the trace as `calls.encode` writes it."""
+    samples: dict[str, str] = field(default_factory=dict)
+    """A few values of each stage."""
+    sketches: dict[str, str] = field(default_factory=dict)
+    """A thumbnail, the text or some values of each output."""
 
     @property
     def results(self) -> tuple[dict[str, str], dict[str, str], dict[str, str]]:
@@ -40,19 +50,40 @@ class Record:
     @classmethod
     def loads(cls, text: str) -> "Record":
         try:
-            fields = json.loads(text.removeprefix("\ufeff"))
+            stored = json.loads(text.removeprefix("\ufeff"))
         except json.JSONDecodeError as error:
             conflict = any(line.startswith("<<<<<<<") for line in text.splitlines())
             raise DamagedGolden("it holds merge-conflict markers" if conflict else f"it is not JSON: {error}") from None
-        version = fields.pop("format", None) if isinstance(fields, dict) else None
-        if isinstance(version, int) and version > FORMAT:
-            raise DamagedGolden(f"it has format {version}, and this release reads up to {FORMAT}; upgrade")
-        if version != FORMAT or fields.keys() != cls.__dataclass_fields__.keys():
+        version = stored.pop("format", None) if isinstance(stored, dict) else None
+        if isinstance(version, int) and version != FORMAT:
+            advice = "upgrade" if version > FORMAT else "record it again"
+            raise DamagedGolden(f"it has format {version}, and this release reads {FORMAT}; {advice}")
+        if version != FORMAT or stored.keys() != cls.__dataclass_fields__.keys():
             raise DamagedGolden("it does not have the fields of a golden")
-        record = cls(**fields)
-        if not all(isinstance(part, dict) for part in (*record.results, record.previews, record.environment)):
+        if not has_types(cls, stored):
             raise DamagedGolden("a field has the wrong type")
-        return record
+        return cls(**stored)
+
+
+def read_text(golden: Path) -> str | None:
+    """With the line endings of any checkout made alike. None if there is no such file."""
+    try:
+        return golden.read_text(encoding="utf-8-sig", errors="replace")
+    except FileNotFoundError:
+        return None
+
+
+def has_types(cls: Any, stored: dict[str, Any]) -> bool:
+    """Whether these values, read from JSON, are what the dataclass `cls` declares."""
+
+    def fits(value: Any, kind: Any) -> bool:
+        if (container := get_origin(kind)) in (dict, list):
+            if not isinstance(value, container):
+                return False
+            return all(fits(item, get_args(kind)[-1]) for item in (value.values() if container is dict else value))
+        return kind is Any or isinstance(value, kind)
+
+    return all(fits(stored[declared.name], declared.type) for declared in fields(cls))
 
 
 def named_outputs(value: Any) -> dict[str, Any]:

@@ -1,23 +1,33 @@
 """The stages of a run. Code marks them with `stage`, which costs nothing unless something is listening."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from .digest import digest
 
+SINGLE_STEPS = 64
+"""Later repeats of a stage share a digest, in blocks that double, so that a long run has a small golden."""
+
 
 @dataclass
 class Trace:
     stages: dict[str, str] = field(default_factory=dict)
-    """Name -> digest, in the order reached. The n-th repeat of a name is `name #n`."""
+    """Name -> digest, in the order reached. The n-th repeat of a name is `name #n`, and a block is `name #65-128`."""
+    on_stage: Callable[[str, Any], object] = lambda name, value: None
     _seen: Counter[str] = field(default_factory=Counter)
 
-    def add(self, name: str, md5: str) -> None:
+    def add(self, name: str, md5: str, value: Any) -> None:
         self._seen[name] += 1
-        self.stages[name if self._seen[name] == 1 else f"{name} #{self._seen[name]}"] = md5
+        if (step := self._seen[name]) > SINGLE_STEPS:
+            last = 1 << (step - 1).bit_length()
+            name = f"{name} #{last // 2 + 1}-{last}"
+        elif step > 1:
+            name = f"{name} #{step}"
+        self.stages[name] = digest([self.stages[name], md5]) if name in self.stages else md5
+        self.on_stage(name, value)
 
 
 _listening: list[Trace] = []
@@ -28,7 +38,7 @@ def stage(name: str, value: Any) -> None:
     if _listening:
         md5 = digest(value)
         for trace in _listening:
-            trace.add(name, md5)
+            trace.add(name, md5, value)
 
 
 @contextmanager
@@ -38,3 +48,11 @@ def tracing() -> Iterator[Trace]:
         yield trace
     finally:
         _listening[:] = [other for other in _listening if other is not trace]
+
+
+def step_of(key: str, keys: Iterable[str]) -> str:
+    """`'velocity', step 3` for one of the `keys` of a trace; a stage that is reached once has no step."""
+    name, separator, step = key.rpartition(" #")
+    if separator and step.replace("-", "").isdecimal():
+        return f"{name!r}, step{'s' * ('-' in step)} {step}"
+    return f"{key!r}, step 1" if f"{key} #2" in keys else repr(key)

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from .calls import blame
 from .environment import differences
 from .record import Record
+from .trace import step_of
 
 
 class Kind(StrEnum):
@@ -33,12 +35,26 @@ def _line(what: str, name: str, then: dict[str, str], now: dict[str, str]) -> st
     return f"{what} {name!r}: {then.get(name, 'absent')} -> {now.get(name, 'absent')}"
 
 
+def origin(then: Record, now: Record) -> list[str]:
+    """The first stage, step and module that differ."""
+    if stages := _changed(then.stages, now.stages):
+        first = stages[0]
+        values = f"{then.stages.get(first, 'absent')} -> {now.stages.get(first, 'absent')}"
+        return [
+            f"first stage that differs: {step_of(first, then.stages | now.stages)}: {values}",
+            *blame(then, now, first),
+        ]
+    if then.outputs == now.outputs:
+        return []
+    last = [f"every stage is equal; the last is {step_of(name, now.stages)}" for name in list(now.stages)[-1:]]
+    return last + blame(then, now)
+
+
 def changes(then: Record, now: Record) -> list[str]:
-    """Each input that differs, the first stage that does, and each output."""
+    """Each input that differs, where the run first does, and each output."""
     lines = [f"seed: {then.seed} -> {now.seed}"] if then.seed != now.seed else []
     lines += [_line("input", name, then.inputs, now.inputs) for name in _changed(then.inputs, now.inputs)]
-    if stages := _changed(then.stages, now.stages):
-        lines.append(_line("first stage that differs:", stages[0], then.stages, now.stages))
+    lines += origin(then, now)
     for name in _changed(then.outputs, now.outputs):
         lines.append(_line("output", name, then.outputs, now.outputs))
         lines += [f"  was {then.previews.get(name)}", f"  now {now.previews.get(name)}"]

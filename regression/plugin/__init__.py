@@ -4,9 +4,12 @@ from collections.abc import Generator, Iterator
 
 import pytest
 
-from ..trace import tracing
+from ..environment import in_ci
+from .failures import ATTRIBUTE, Failures
 from .fixture import Golden
-from .repeat import Probe, Repeater
+from .probe import Probe
+from .recorder import recording
+from .repeat import Repeater
 from .unused import UnusedGoldens
 
 __all__ = ["Golden"]
@@ -18,6 +21,13 @@ _FIXTURE = pytest.StashKey[Golden]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("golden_dir", "folder of the golden files, relative to the root directory", default="golden")
+    parser.addini("golden_trace", "trace module calls, so that a failure can name one", type="bool", default=True)
+    parser.addini("golden_pinned", "environments that need native goldens: FIELD=PATTERN; ...", type="linelist")
+    parser.addoption(
+        "--golden-no-recheck",
+        action="store_true",
+        help="do not run failed cases again in a fresh process; their pending goldens cannot be accepted",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -25,16 +35,28 @@ def pytest_configure(config: pytest.Config) -> None:
     if probe := Probe.from_environment():
         config.stash[_PROBE] = probe
         config.pluginmanager.register(probe)
-    else:
-        config.pluginmanager.register(UnusedGoldens(config))
+        return
+    config.pluginmanager.register(UnusedGoldens(config))
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Failures(config))
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    config = session.config
+    if _PROBE in config.stash or not any("golden" in getattr(item, "fixturenames", ()) for item in session.items):
+        return
+    typed = any(str(argument).startswith("--snapshot-update") for argument in config.invocation_params.args)
+    if in_ci() and not typed and (config.option.update_snapshots or config.option.update_new_snapshots_only):
+        raise pytest.UsageError("in CI, goldens are not recorded because of addopts: the gate could never fail")
 
 
 @pytest.fixture
 def golden(request: pytest.FixtureRequest) -> Iterator[Golden]:
     """Compare a value with its stored digests: `assert value == golden`. Record with `--snapshot-update`."""
     stash = request.config.stash
-    with tracing() as trace:
-        fixture = request.node.stash[_FIXTURE] = Golden(request.node, trace, stash[_REPEATER], stash.get(_PROBE, None))
+    probe = stash.get(_PROBE, None)
+    with recording(request.config.getini("golden_trace") and (not probe or probe.variant.traced)) as recorder:
+        fixture = request.node.stash[_FIXTURE] = Golden(request.node, recorder, stash[_REPEATER], probe)
         yield fixture
 
 
@@ -43,3 +65,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     yield
     if _FIXTURE in item.stash:
         item.stash[_FIXTURE].finish()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.when == "call" and _FIXTURE in item.stash:
+        setattr(report, ATTRIBUTE, item.stash[_FIXTURE].left)
+    return report

@@ -1,7 +1,9 @@
 """The object behind the `golden` fixture."""
 
-import os
-from dataclasses import dataclass
+import glob
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,13 +11,15 @@ import pytest
 from syrupy.assertion import SnapshotAssertion
 from syrupy.location import PyTestLocation
 
-from ..environment import environment
-from ..portable import VERSION, watch
-from ..record import DamagedGolden, Record, digests, flaws, named_outputs, preview
-from ..trace import Trace
+from .. import pending
+from ..digest import dtype_name, is_module, is_tensor
+from ..environment import Environment, environment, identity
+from ..record import DamagedGolden, Record, digests, flaws, named_outputs, read_text
 from ..verdict import Kind, judge
-from . import store
-from .repeat import Probe, Repeater
+from . import native, store
+from .probe import Probe
+from .recorder import Recorder
+from .repeat import Repeater
 
 
 class Golden:
@@ -23,37 +27,49 @@ class Golden:
 
     __array_ufunc__ = None  # Makes `array == golden` come here.
 
-    def __init__(self, item: pytest.Item, trace: Trace, repeater: Repeater, probe: Probe | None) -> None:
-        self._item, self._trace, self._repeater, self._probe = item, trace, repeater, probe
-        self._used_portable = watch()
-        self._seed: int | None = None
-        self._inputs: dict[str, str] = {}
+    def __init__(self, item: pytest.Item, recorder: Recorder, repeater: Repeater, probe: Probe | None) -> None:
+        self._item, self._recorder, self._repeater, self._probe = item, recorder, repeater, probe
+        self._config, self._root = item.config, item.config.rootpath
         self._compared: list[Path] = []
         self._unnamed = 0
+        self._not_run = ""
+        self.left: list[str] = []
+        """The goldens for which this test left a pending one."""
         option = item.config.option
         self._update_all, self._update_new = option.update_snapshots, option.update_new_snapshots_only
-        self._snapshot = SnapshotAssertion(
-            session=item.config._syrupy,  # type: ignore[attr-defined]
-            extension_class=store.GoldenExtension,
-            test_location=PyTestLocation(item),
-            update_snapshots=self._update_all,
-            update_new_snapshots_only=self._update_new,
-        )
+        if not probe:
+            self._discard_pending()
 
     def seed(self, seed: int = 0) -> int:
         """The seed to run with. Before a golden is recorded, the case is also run with another and must differ."""
-        self._seed = seed + (self._probe.seed_shift if self._probe else 0)
-        return self._seed
+        self._recorder.seed = seed + (self._probe.variant.seed_shift if self._probe else 0)
+        return self._recorder.seed
 
     def inputs(self, **values: Any) -> None:
         """Record the digests of inputs and weights, so that a change in them is not blamed on the code."""
-        self._inputs |= digests(values)
+        self._recorder.inputs |= digests(values)
+        modules = {name: value for name, value in values.items() if is_module(value)}
+        for name, module in modules.items():
+            self.keys(module.state_dict(prefix=f"{name}." if len(modules) > 1 else ""))
+
+    def keys(self, model: Any) -> None:
+        """Note the keys of a module or a state dict, for `regress compare`. They are not compared or stored."""
+        state = model.state_dict() if is_module(model) else model
+        self._recorder.keys |= {k: f"{dtype_name(x.dtype)} {list(x.shape)}" for k, x in state.items() if is_tensor(x)}
+
+    def memory(self, sizes: Mapping[str, int]) -> None:
+        """Note the bytes that each module holds, for reports. They are not compared."""
+        self._recorder.memory |= {str(name): int(size) for name, size in sizes.items()}
 
     def __call__(self, name: str) -> "_Named":
         """One of several goldens in a test: `assert logits == golden("logits")`."""
         if not name or name.isdigit():
             raise ValueError(f"a golden cannot be named {name!r}: numbers belong to the unnamed ones")
         return _Named(self, name)
+
+    def native(self, device: Any = None, name: str = "") -> "_Named":
+        """A golden of this exact environment, as it is now: `assert logits == golden.native(device)`."""
+        return _Named(self, name, environment(device))
 
     def __eq__(self, value: object) -> bool:
         __tracebackhide__ = True
@@ -66,42 +82,80 @@ class Golden:
     def __repr__(self) -> str:
         return "golden"
 
-    def compare(self, value: Any, index: int | str) -> bool:
+    def compare(self, value: Any, index: int | str, exact: Environment | None = None) -> bool:
         __tracebackhide__ = True
-        path = store.path_of(self._item, index)
+        suffix = store.suffix_of(index, identity(exact) if exact else "")
+        path = store.path_of(self._item, suffix)
+        name = store.relative(self._config, path)
         if str(path).casefold() in (str(done).casefold() for done in self._compared):
             self._fail(path, "this test has already used that name")
         self._compared.append(path)
         outputs = named_outputs(value)
-        record = Record(
-            portable=VERSION if self._used_portable() else None,
-            seed=self._seed,
-            inputs=dict(self._inputs),
-            stages=dict(self._trace.stages),
-            outputs=digests(outputs),
-            previews={name: preview(output) for name, output in outputs.items()},
-            environment=environment(),
-        )
+        record = self._recorder.record(outputs, exact or environment())
         if self._probe:
-            self._probe.report(path, record)
+            self._probe.report(self._item.nodeid, name, replace(record, keys=dict(self._recorder.keys)))
+            return True
+        text = read_text(path)
+        if exact and text is None and not native.is_pinned(self._config, exact):
+            self._not_run = native.not_run(path, exact)
             return True
         try:
-            verdict = judge(store.read(path), record)
-            kind, problem = verdict.kind, str(verdict)
+            stored = None if text is None else Record.loads(text)
+            verdict = native.missing(path, exact) if exact and not stored else judge(stored, record)
+            held, problem = verdict.kind is Kind.IDENTICAL, str(verdict)
         except DamagedGolden as error:
-            kind, problem = None, f"damaged golden: {error}"
-        recording = kind is not Kind.IDENTICAL and (self._update_all or (self._update_new and kind is Kind.NO_GOLDEN))
-        if recording:
-            refusal = "; ".join(flaw for name, output in outputs.items() for flaw in flaws(name, output))
-            if refusal := refusal or self._repeater.objection(self._item, path, record):
+            held, problem, stored = False, f"damaged golden: {error}", None
+        if held and stored and text:
+            stale = (stored.modules, stored.calls, stored.memory) != (record.modules, record.calls, record.memory)
+            text = record.dumps() if stale and self._update_all else text
+        else:
+            refusal = "; ".join(flaw for key, output in outputs.items() for flaw in flaws(key, output))
+            if not (self._update_all or (self._update_new and text is None)):
+                left = pending.Pending(
+                    self._item.nodeid, name, problem, refusal or pending.UNCHECKED, record.dumps(), text
+                )
+                self._leave(path, left, outputs)
+            if refusal := refusal or self._repeater.objection(self._item.nodeid, name, record, self._company()):
                 self._fail(path, f"not recorded: {refusal}")
-        # Syrupy's own numbering counts the named goldens too, so the number is passed as a name.
-        snapshot = self._snapshot.with_defaults()
-        matched = snapshot(name=str(index) if index else None) == record
-        if not matched:
-            error_in_store = snapshot.executions[0].exception
-            self._fail(path, f"cannot be stored: {error_in_store}" if recording else problem)
+            text = record.dumps()
+        if text != read_text(path):
+            self._write(path, suffix, text)
+        with suppress(OSError):  # A read-only checkout can still pass.
+            pending.remember(self._root, name, record, outputs)
         return True
+
+    def _company(self) -> list[str]:
+        siblings = (other for other in self._item.session.items if other.path == self._item.path)
+        return [other.nodeid for other in siblings if "golden" in getattr(other, "fixturenames", ())]
+
+    def _write(self, path: Path, suffix: str, text: str) -> None:
+        __tracebackhide__ = True
+        snapshot = SnapshotAssertion(
+            session=self._config._syrupy,  # type: ignore[attr-defined]
+            extension_class=store.GoldenExtension,
+            test_location=PyTestLocation(self._item),
+            update_snapshots=True,
+        )
+        if not snapshot(name=suffix or None) == text:  # noqa: SIM201
+            self._fail(path, f"cannot be stored: {snapshot.executions[0].exception}")
+
+    def _leave(self, path: Path, left: pending.Pending, outputs: Mapping[str, Any]) -> NoReturn:
+        __tracebackhide__ = True
+        note = ""
+        try:
+            pending.leave(self._root, left, outputs)
+            self.left.append(left.golden)
+        except OSError as error:
+            note = f"\n  no pending golden could be written: {error}"
+        self._fail(path, left.verdict + note)
+
+    def _discard_pending(self) -> None:
+        """What an earlier run left must not outlive the code that gave it."""
+        first = pending.path_of(self._root, store.relative(self._config, store.path_of(self._item)))
+        further = f"{glob.escape(store.stem_of(self._item))}{store.PART}*{pending.SUFFIX}"
+        with suppress(OSError):
+            for path in (first, *first.parent.glob(further)):
+                pending.discard(path)
 
     def finish(self) -> None:
         """Called when the test's body has passed."""
@@ -110,23 +164,34 @@ class Golden:
             pytest.fail("this test asks for `golden` but never compares with it", pytrace=False)
         if self._probe:
             return
-        for path in sorted(set(store.goldens_of(self._item)) - set(self._compared)):
-            if self._update_all and not self._item.config.option.no_cleanup:
+        used = set(map(store.in_any_environment, self._compared))
+        for path in sorted(store.goldens_of(self._item)):
+            if store.in_any_environment(path) in used:
+                continue
+            if self._update_all and not self._config.option.no_cleanup:
                 path.unlink()
             else:
                 self._fail(path, "unused golden; `pytest --snapshot-update` deletes it")
+        if self._not_run:
+            pytest.skip(self._not_run)
 
     def _fail(self, path: Path, problem: str) -> NoReturn:
         __tracebackhide__ = True
-        pytest.fail(f"{problem}\n  golden: {os.path.relpath(path, self._item.config.rootpath)}", pytrace=False)
+        raise pytest.fail.Exception(
+            f"{problem}\n  golden: {store.relative(self._config, path)}", pytrace=False
+        ) from None
 
 
 @dataclass(eq=False)
 class _Named:
     golden: Golden
     name: str
+    exact: Environment | None = None
     __array_ufunc__ = None
 
     def __eq__(self, value: object) -> bool:
         __tracebackhide__ = True
-        return self.golden.compare(value, self.name)
+        return self.golden.compare(value, self.name, self.exact)
+
+    def __ne__(self, value: object) -> NoReturn:
+        self.golden.__ne__(value)

@@ -1,10 +1,11 @@
-"""Before a golden is recorded, its test runs again in a fresh process and, if it is seeded, with another seed."""
+"""Before a result may become a golden, its test runs again in a fresh process and, if seeded, with another seed."""
 
 import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,95 +13,78 @@ import pytest
 
 from ..record import Record
 from ..verdict import Kind, Verdict, changes
+from . import diagnosis
+from .probe import VARIABLE, Probe, Result, Variant, read_results
 
-_VARIABLE = "REGRESSION_PROBE"
 _INHERITED = ("PYTEST_XDIST_", "PYTEST_CURRENT_TEST", "PYTHONHASHSEED")
-
-
-@dataclass(eq=False)
-class Probe:
-    """The fresh process's side: runs the requested tests and writes down their records, touching no golden."""
-
-    tests: list[str]
-    seed_shift: int
-    results: str
-
-    @classmethod
-    def from_environment(cls) -> "Probe | None":
-        request = os.environ.pop(_VARIABLE, None)
-        return cls(**json.loads(Path(request).read_text(encoding="utf-8"))) if request else None
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        # In reverse, so that a result which depends on an earlier test does not repeat by luck.
-        items[:] = [item for item in reversed(items) if item.nodeid in self.tests]
-
-    def report(self, golden: Path, record: Record) -> None:
-        with Path(self.results).open("a", encoding="utf-8") as file:
-            file.write(json.dumps([str(golden), record.dumps()]) + "\n")
+# Untraced, which also shows that tracing did not change the result.
+_CHECKS = (Variant(traced=False), Variant(traced=False, seed_shift=1))
+MAX_DIAGNOSES = 3
 
 
 @dataclass
 class _Run:
-    records: dict[str, Record]
+    variants: list[dict[str, Result]]
     log: str
+
+    def record(self, variant: int, test: str, golden: str) -> Record | None:
+        return self.variants[variant].get(test, Result()).records.get(golden)
 
 
 @dataclass
 class Repeater:
-    """The recording process's side. One fresh process serves all the selected cases of a test module."""
-
     config: pytest.Config
-    _runs: dict[tuple[Path, int], _Run] = field(default_factory=dict)
+    _runs: dict[str, _Run] = field(default_factory=dict)
+    _diagnoses: int = 0
 
-    def objection(self, item: pytest.Item, golden: Path, record: Record) -> str:
-        """Why `record` must not become the golden; empty if it may."""
-        for seed_shift in (0,) if record.seed is None else (0, 1):
-            run = self._run(item, seed_shift)
-            other = run.records.get(str(golden))
-            if other is None:
-                return f"the case did not finish in a fresh process{' with another seed' * seed_shift}:\n{run.log}"
-            if not seed_shift and other.results != record.results:
-                return str(
-                    Verdict(Kind.NOT_REPEATABLE, ("a fresh process gave another result", *changes(record, other)))
-                )
-            if seed_shift and other.outputs == record.outputs:
+    def objection(self, test: str, golden: str, record: Record, company: Sequence[str]) -> str:
+        """Why `record` must not become the golden; empty if it may. One fresh process serves all of `company`."""
+        if test not in self._runs:
+            self._runs |= dict.fromkeys([test, *company], self._launch([test, *company], _CHECKS))
+        run = self._runs[test]
+        for shifted in (0,) if record.seed is None else (0, 1):
+            if (other := run.record(shifted, test, golden)) is None:
+                return f"the case did not finish in a fresh process{' with another seed' * shifted}:\n{run.log}"
+            if not shifted and other.results != record.results:
+                details = ("a fresh process gave another result", *changes(record, other))
+                return str(Verdict(Kind.NOT_REPEATABLE, (*self._diagnose(test, golden), *details)))
+            if shifted and other.outputs == record.outputs:
                 return f"seeds {record.seed} and {other.seed} give the same outputs, so the seed does not reach them"
         return ""
 
-    def _run(self, item: pytest.Item, seed_shift: int) -> _Run:
-        if (item.path, seed_shift) not in self._runs:
-            siblings = (other for other in item.session.items if other.path == item.path)
-            tests = [
-                other.nodeid for other in siblings if other is item or "golden" in getattr(other, "fixturenames", ())
-            ]
-            self._runs[item.path, seed_shift] = self._launch(tests, seed_shift)
-        return self._runs[item.path, seed_shift]
+    def _diagnose(self, test: str, golden: str) -> list[str]:
+        self._diagnoses += 1
+        if self._diagnoses > MAX_DIAGNOSES:
+            return [f"only {MAX_DIAGNOSES} cases are diagnosed in one run; run this one alone to find the cause"]
+        run = self._launch([test], list(diagnosis.TRIALS.values()))
+        return diagnosis.causes({name: run.record(i, test, golden) for i, name in enumerate(diagnosis.TRIALS)})
 
-    def _launch(self, tests: list[str], seed_shift: int) -> _Run:
+    def _launch(self, tests: list[str], variants: Sequence[Variant]) -> _Run:
         invocation = self.config.invocation_params
         with TemporaryDirectory() as name:
             folder = Path(name)
             results, request = folder / "results.jsonl", folder / "request.json"
-            results.touch()
-            request.write_text(json.dumps(vars(Probe(tests, seed_shift, str(results)))), encoding="utf-8")
+            # In reverse, so that a result which depends on an earlier test does not repeat by luck.
+            probe = Probe(tests, str(results), reverse=True, variants=[asdict(variant) for variant in variants])
+            request.write_text(json.dumps(asdict(probe)), encoding="utf-8")
             # The user's own options still apply; these later ones keep the run serial and out of the user's files.
             options = ["-q", "--tb=short", "--maxfail=0", f"--basetemp={folder / 'tmp'}", "--snapshot-disable-unused"]
             if self.config.pluginmanager.hasplugin("cacheprovider"):
-                options.append(f"--override-ini=cache_dir={folder / 'cache'}")
+                options += [f"--override-ini=cache_dir={folder / 'cache'}", "--last-failed-no-failures=all"]
             if self.config.pluginmanager.hasplugin("xdist"):
                 options.append("-n0")
+            if getattr(self.config.option, "xmlpath", None):
+                options.append(f"--junitxml={folder / 'junit.xml'}")
             arguments = [str(arg) for arg in invocation.args if not str(arg).startswith("--snapshot-update")]
             variables = {key: value for key, value in os.environ.items() if not key.startswith(_INHERITED)}
             done = subprocess.run(
                 [sys.executable, "-m", "pytest", *arguments, *options],
                 cwd=invocation.dir,
-                env=variables | {_VARIABLE: str(request)},
+                env=variables | {VARIABLE: str(request)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
                 errors="replace",
             )
-            lines = map(json.loads, results.read_text(encoding="utf-8").splitlines())
-            return _Run({golden: Record.loads(text) for golden, text in lines}, done.stdout[-3000:])
+            return _Run([read_results(results, i) for i in range(len(variants))], done.stdout[-3000:])

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ import pytest
 from syrupy.data import SnapshotCollections
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
-from ..record import DamagedGolden, Record
-from ..verdict import Kind, judge
+from ..record import Record, read_text
 
 MAX_NAME = 100
 PART = "@"
 """Joins a test's name to the name or number of a further golden. It is escaped everywhere else."""
+NATIVE = f"{PART}native{PART}"
+"""Comes before the identity of a native golden's environment."""
 
 
 def _escape(name: str) -> str:
@@ -34,11 +36,17 @@ def root(config: pytest.Config) -> Path:
 def folder_of(config: pytest.Config, module: Path) -> Path:
     if not module.is_relative_to(config.rootpath):
         raise pytest.UsageError(f"{module} is outside the root directory {config.rootpath}; pass --rootdir")
-    return root(config) / module.relative_to(config.rootpath).with_suffix("")
+    inside = module.relative_to(config.rootpath)
+    return root(config) / (inside.with_suffix("") if module.suffix == ".py" else inside)
 
 
 def module_of(config: pytest.Config, golden: Path) -> Path:
-    return config.rootpath / f"{golden.parent.relative_to(root(config))}.py"
+    inside = golden.parent.relative_to(root(config))
+    return config.rootpath / (inside if inside.suffix == ".toml" else f"{inside}.py")
+
+
+def relative(config: pytest.Config, golden: Path) -> str:
+    return Path(os.path.relpath(golden, config.rootpath)).as_posix()
 
 
 def stem_of(item: pytest.Item) -> str:
@@ -51,8 +59,17 @@ def owner_of(golden: Path) -> Path:
     return golden.with_name(f"{golden.stem.partition(PART)[0]}.json")
 
 
-def path_of(item: pytest.Item, index: int | str = 0) -> Path:
-    suffix = f"{PART}{_escape(str(index))}" if index else ""
+def suffix_of(index: int | str, environment: str = "") -> str:
+    return (f"{PART}{_escape(str(index))}" if index else "") + (f"{NATIVE}{environment}" if environment else "")
+
+
+def in_any_environment(golden: Path) -> str:
+    """The same for the files of one native golden."""
+    before, separator, _ = golden.name.rpartition(NATIVE)
+    return before + separator if separator else golden.name
+
+
+def path_of(item: pytest.Item, suffix: str = "") -> Path:
     return folder_of(item.config, item.path) / f"{stem_of(item)}{suffix}.json"
 
 
@@ -62,12 +79,8 @@ def goldens_of(item: pytest.Item) -> list[Path]:
 
 
 def read(path: Path) -> Record | None:
-    try:
-        return Record.loads(path.read_text(encoding="utf-8"))
-    except FileNotFoundError:
-        return None
-    except UnicodeDecodeError:
-        raise DamagedGolden("it is not UTF-8 text") from None
+    text = read_text(path)
+    return None if text is None else Record.loads(text)
 
 
 def is_golden(path: Path) -> bool:
@@ -83,18 +96,14 @@ class GoldenExtension(SingleFileSnapshotExtension):
     _write_mode = WriteMode.BINARY  # The same line endings on every system.
 
     def serialize(self, data: Any, **_: Any) -> bytes:
-        return data.dumps().encode()
+        return data.encode()
 
     def matches(self, *, serialized_data: Any, snapshot_data: Any) -> bool:
-        try:
-            stored = Record.loads(snapshot_data.decode())
-        except (DamagedGolden, UnicodeDecodeError):
-            return False
-        return judge(stored, Record.loads(serialized_data.decode())).kind is Kind.IDENTICAL
+        return bool(serialized_data == snapshot_data)
 
     @classmethod
     def get_location(cls, *, test_location: Any, index: Any) -> str:
-        return str(path_of(test_location.item, index))
+        return str(path_of(test_location.item, index or ""))
 
     @classmethod
     def matches_test_location(cls, *, test_location: Any, snapshot_location: str) -> bool:

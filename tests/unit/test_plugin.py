@@ -22,11 +22,13 @@ def project(pytester, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    pytester.makeini("[pytest]\naddopts = -p syrupy -p xdist -p regression.plugin -p no:cacheprovider")
+    pytester.makeini(
+        "[pytest]\naddopts = -p syrupy -p xdist -p regression.plugin -p no:cacheprovider\ngolden_trace = false"
+    )
     # torch takes seconds to import in each of these many processes, and only the environment record needs it.
     pytester.makeconftest("""
         import os, regression.plugin.fixture as fixture
-        fixture.environment = lambda: {"threads": os.environ.get("THREADS", "1")}
+        fixture.environment = lambda *_: {"threads": os.environ.get("THREADS", "1")}
     """)
     return pytester
 
@@ -52,7 +54,7 @@ def test_a_missing_golden_fails_and_a_recorded_one_passes(project):
     assert not goldens(project)
     assert run(project, "--snapshot-update")[0] == run(project)[0] == 0
     record = json.loads((project.path / "golden/test_it/test_case.json").read_text())
-    assert (record["format"], record["seed"], list(record["stages"])) == (1, 4, ["first", "second"])
+    assert (record["format"], record["seed"], list(record["stages"])) == (2, 4, ["first", "second"])
 
 
 def test_verdicts(project, monkeypatch):
@@ -155,8 +157,8 @@ def test_damaged_goldens_fail_clearly_and_crlf_is_not_damage(project):
     for damaged, message in (
         (text[:50], "not JSON"),
         (f"<<<<<<< HEAD\n{text}", "merge-conflict"),
-        (text.replace('"format": 1', '"format": 2'), "upgrade"),
-        ('{"format": 1}', "fields of a golden"),
+        (text.replace('"format": 2', '"format": 3'), "upgrade"),
+        ('{"format": 2}', "fields of a golden"),
     ):
         path.write_text(damaged)
         fails(run(project), "damaged golden", message)

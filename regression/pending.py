@@ -1,0 +1,152 @@
+"""What a failed comparison leaves in `.regress/pending`, and the outputs of passing ones in `.regress/known`."""
+
+import io
+import json
+import re
+import shutil
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from .files import FOLDER, work_folder, write_atomically
+from .record import Record, has_types
+from .sketch import as_array
+
+FORMAT = 1
+SUFFIX = ".pending.json"
+MAX_KEPT_BYTES = 64 << 20
+"""Larger outputs are not kept whole."""
+UNCHECKED = "it was not run again in a fresh process; run the test again, without --golden-no-recheck"
+
+
+@dataclass
+class Pending:
+    test: str
+    golden: str
+    """Its path under the root directory."""
+    verdict: str
+    objection: str
+    """Why it must not be accepted. Empty once it has passed the checks that recording makes."""
+    actual: str
+    expected: str | None
+    """The golden's text when the test ran."""
+
+    def save(self, root: Path) -> None:
+        work_folder(root)
+        write_atomically(path_of(root, self.golden), json.dumps({"format": FORMAT, **asdict(self)}, indent=2).encode())
+
+    @classmethod
+    def loads(cls, data: bytes, name: object) -> "Pending":
+        try:
+            stored = json.loads(data)
+            if not isinstance(stored, dict) or stored.pop("format", None) != FORMAT:
+                raise ValueError(f"it is not of format {FORMAT}")
+            if stored.keys() != cls.__dataclass_fields__.keys() or not has_types(cls, stored):
+                raise ValueError("it does not have the fields of one")
+            Record.loads(stored["actual"])
+        except ValueError as error:
+            raise ValueError(f"{name} is a damaged pending golden: {error}") from None
+        return cls(**stored)
+
+
+def _stem(golden: str) -> str:
+    return "/".join(part for part in PurePosixPath(golden.removesuffix(".json")).parts if part not in ("..", "/"))
+
+
+def path_of(root: Path, golden: str) -> Path:
+    return root / FOLDER / "pending" / f"{_stem(golden)}{SUFFIX}"
+
+
+def _values_folder(pending: str) -> str:
+    return f"{pending.removesuffix(SUFFIX)}.values"
+
+
+def discard(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    shutil.rmtree(_values_folder(str(path)), ignore_errors=True)
+
+
+def _known(root: Path, golden: str) -> Path:
+    return root / FOLDER / "known" / _stem(golden)
+
+
+def _keep(folder: Path, record: Record, outputs: Mapping[str, Any]) -> None:
+    """Each file is named by its value's digest, so it cannot be taken for another value."""
+    for name, md5 in record.outputs.items():
+        if not (path := folder / f"{md5}.npy").exists():
+            value = outputs[name]
+            array = np.array(value) if isinstance(value, str) else as_array(value)
+            if array is not None and array.nbytes <= MAX_KEPT_BYTES:
+                np.save(buffer := io.BytesIO(), array, allow_pickle=False)
+                write_atomically(path, buffer.getvalue())
+
+
+def remember(root: Path, golden: str, record: Record, outputs: Mapping[str, Any]) -> None:
+    """Keep the outputs that match a golden, so that a later failure on this machine can be shown in full."""
+    work_folder(root)
+    _keep(folder := _known(root, golden), record, outputs)
+    for path in folder.glob("*.npy"):
+        if path.stem not in record.outputs.values():
+            path.unlink()
+
+
+def leave(root: Path, pending: Pending, outputs: Mapping[str, Any]) -> None:
+    folder = Path(_values_folder(str(path_of(root, pending.golden))))
+    if (known := _known(root, pending.golden)).is_dir():
+        shutil.copytree(known, folder, dirs_exist_ok=True)
+    _keep(folder, Record.loads(pending.actual), outputs)
+    pending.save(root)
+
+
+@dataclass
+class Found:
+    pending: Pending
+    name: str
+    _read: Callable[[str], bytes] = field(repr=False)
+
+    def value(self, md5: str) -> Any:
+        """The whole array or text with this digest; None if it was not kept."""
+        if not re.fullmatch("[0-9a-f]{32}", md5):
+            return None
+        try:
+            array = np.load(io.BytesIO(self._read(f"{_values_folder(self.name)}/{md5}.npy")), allow_pickle=False)
+        except (OSError, KeyError, ValueError, EOFError):
+            return None
+        return str(array) if array.dtype.kind == "U" else array if array.dtype.kind in "biuf" else None
+
+
+def _read_member(archive: Path, name: str) -> bytes:
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            if opened.getinfo(name).file_size > 2 * MAX_KEPT_BYTES:
+                raise ValueError(f"{name} in {archive} is too large")
+            return opened.read(name)
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{archive} is damaged: {error}") from None
+
+
+def find(source: Path) -> Iterator[Found]:
+    """The pending goldens at any depth of a folder or a zip file, which is never unpacked."""
+    read: Callable[[str], bytes]
+    if source.is_dir():
+        names, read = [str(path) for path in source.rglob(f"*{SUFFIX}")], lambda name: Path(name).read_bytes()
+    elif zipfile.is_zipfile(source):
+        with zipfile.ZipFile(source) as archive:
+            names, read = [name for name in archive.namelist() if name.endswith(SUFFIX)], partial(_read_member, source)
+    else:
+        raise ValueError(
+            f"{source} is neither a folder nor a zip file" if source.exists() else f"{source} does not exist"
+        )
+    for name in sorted(names):
+        yield Found(Pending.loads(read(name), name), name, read)
+
+
+def gather(root: Path, sources: list[Path]) -> list[Found]:
+    """With no `sources`, what this checkout's own runs left."""
+    own = root / FOLDER / "pending"
+    return [found for source in sources or [own] * own.exists() for found in find(source)]

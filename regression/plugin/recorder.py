@@ -1,0 +1,57 @@
+"""Collects what happens in one test into records."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from .. import calls, sketch
+from ..environment import Environment
+from ..hooks import module_calls
+from ..portable import VERSION, watch
+from ..record import Record, digests, preview
+from ..trace import Trace, tracing
+
+MAX_SAMPLED_STAGES = 48
+
+
+class Recorder:
+    def __init__(self, trace: Trace) -> None:
+        self.seed: int | None = None
+        self.inputs: dict[str, str] = {}
+        self.memory: dict[str, int] = {}
+        self.keys: dict[str, str] = {}
+        self.log = calls.CallLog()
+        self._trace, self._used_portable = trace, watch()
+        self._samples: dict[str, str] = {}
+        trace.on_stage = self._on_stage
+
+    def _on_stage(self, name: str, value: Any) -> None:
+        self.log.close(name)
+        if len(self._samples) < MAX_SAMPLED_STAGES and len(numbers := sketch.sample(value, sketch.STAGE_VALUES)):
+            self._samples[name] = sketch.pack(numbers)
+
+    def record(self, outputs: Mapping[str, Any], environment: Environment) -> Record:
+        modules, lines = calls.encode(self.log.calls)
+        return Record(
+            portable=VERSION if self._used_portable() else None,
+            seed=self.seed,
+            inputs=dict(self.inputs),
+            stages=dict(self._trace.stages),
+            outputs=digests(outputs),
+            previews={name: preview(output) for name, output in outputs.items()},
+            environment=environment,
+            memory=dict(self.memory),
+            modules=modules,
+            calls=lines,
+            samples=dict(self._samples),
+            sketches=sketch.sketches(outputs),
+        )
+
+
+@contextmanager
+def recording(trace_modules: bool) -> Iterator[Recorder]:
+    with ExitStack() as stack:
+        recorder = Recorder(stack.enter_context(tracing()))
+        if trace_modules:
+            stack.enter_context(module_calls(recorder.log.add))
+        yield recorder
