@@ -1,36 +1,47 @@
 """Loads what a plan calls for, and runs samples on it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from regression import digest, portable, stage
+from regression import digest, portable
 from regression.environment import Environment, environment
 
-from .checkpoint.load import identity, match_network, match_vae
+from .checkpoint.extras import match_encoder, match_sound
+from .checkpoint.load import Match, identity, match_network, match_vae
 from .errors import InputError
-from .generate.diffusion import denoise
-from .generate.reasoner import decode
-from .guardrails import face_blur_weights
-from .guardrails.face_blur import FaceBlur
+from .generate import conditioning, reasoner
+from .generate.batching import together
+from .generate.cache import DiffusionCache
+from .generate.diffusion import denoise, run_tower
+from .generate.packing import Item
+from .generate.prompting import Prompt, Prompter
+from .guardrails import load_guardrails
+from .model.encoder import VisionEncoder
 from .model.pruned import Pruned
-from .model.tokenizer import Tokenizer
-from .plan import Plan, with_seeds
-from .samples.prompts import negative_prompt, positive_prompt
-from .samples.schema import Sample
+from .model.sound import SoundTokenizer
+from .plan import Plan, resolve, with_seeds
+from .samples.download import with_local_media
+from .samples.schema import ACTION_MODES, Sample, mode_defaults
+
+Timer = Callable[[str], AbstractContextManager[Any]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Result:
     sample: Sample
-    outputs: dict[str, Any]
-    """`latents` and `vision` [3, frames, height, width] in [0, 1]; or `token_ids` and `reasoner_text`. On the host."""
-    guardrails: list[str]
-    environment: Environment
+    """With every default and the seed filled in."""
+    outputs: dict[str, Any] = field(default_factory=dict)
+    """On the host. docs/inference.md lists them."""
+    guardrails: list[str] = field(default_factory=list)
+    environment: Environment = field(default_factory=dict)
 
 
 def pick_device(name: str) -> torch.device:
@@ -48,36 +59,46 @@ class Engine:
     def __init__(self, plan: Plan) -> None:
         settings, checkpoint, parts = plan.settings, plan.checkpoint, plan.parts
         self.plan, self.device = plan, pick_device(settings.device)
-        detector = face_blur_weights(checkpoint) if settings.guardrails else None
-        self.tokenizer = Tokenizer(checkpoint.folder("text_tokenizer/*", "chat_template.*"))
+        self.prompter = Prompter(checkpoint)
         for sample in plan.samples:
-            self._prompts(sample)  # One that is too long is refused before the weights are read.
+            if not any("://" in media for media in sample.media.values()):
+                self.prompter.check(sample)
         self.meshes = plan.dims.build_meshes(self.device.type)
+        self.guardrails = None
+        if settings.guardrails:
+            options = {"include_video": parts.include_video, "offload": settings.offload_guardrail_models}
+            self.guardrails = load_guardrails(checkpoint, self.device, **options)
 
-        self.face_blur: nn.Module | None = None
-        if detector is not None:
-            self.face_blur = FaceBlur(detector, self.device) if parts.include_video else Pruned("include_video")
+        self.weights: dict[str, str] = {}
+        """A digest for each part that is loaded."""
         network = match_network(checkpoint, parts, settings.dtype, settings.use_ema_weights)
-        vae = match_vae(checkpoint, settings.dtype) if parts.load_vision_tokenizer else None
-        self.weights = {"vae": digest(vae.load(self.device))} if vae else {}
-        """A digest for each part that was loaded."""
+        if any(sample.model_mode == "reasoner" and sample.vision_path for sample in plan.samples):
+            _ = self.encoder
+        if any(sample.enable_sound for sample in plan.samples):
+            _ = self.sound_tokenizer
+        self.vae: Any = Pruned("load_vision_tokenizer")
+        if parts.load_vision_tokenizer:
+            self.vae = self._load("vae", match_vae(checkpoint, settings.dtype))
         self.weights |= identity(network.load(self.device))
         self.model = network.module
-        self.vae: Any = vae.module if vae else Pruned("load_vision_tokenizer")
 
-    def _prompts(self, sample: Sample) -> list[list[int]]:
-        config = self.plan.checkpoint.config
-        if sample.model_mode == "reasoner":
-            prompts, reply = [self.tokenizer.chat(sample.prompt)], sample.max_new_tokens
-        else:
-            texts = (positive_prompt(sample), negative_prompt(sample))
-            prompts, reply = [self.tokenizer.generation_prompt(text) for text in texts], 0
-        if (length := max(map(len, prompts)) + reply) > config.max_position_embeddings:
-            what = "the prompt and max_new_tokens come" if reply else "the prompt comes"
-            raise InputError(f"{sample.name}: {what} to {length} tokens; the limit is {config.max_position_embeddings}")
-        if (largest := max(map(max, prompts))) >= config.vocab_size:
-            raise InputError(f"the tokenizer gave id {largest}, but the model has only {config.vocab_size} tokens")
-        return prompts
+    def _load(self, name: str, match: Match) -> Any:
+        self.weights[name] = digest(match.load(self.device))
+        return match.module
+
+    @cached_property
+    def encoder(self) -> VisionEncoder:
+        """Loaded when a sample first needs it, as the sound tokenizer is."""
+        settings = self.plan.settings
+        return self._load("encoder", match_encoder(self.plan.checkpoint, settings.dtype, settings.use_ema_weights))
+
+    @cached_property
+    def sound_tokenizer(self) -> SoundTokenizer:
+        return self._load("sound_tokenizer", match_sound(self.plan.checkpoint, self.plan.settings.dtype))
+
+    def resident(self) -> dict[str, nn.Module]:
+        """Every module that is loaded."""
+        return {name: x for name, x in vars(self).items() if isinstance(x, nn.Module) and not isinstance(x, Pruned)}
 
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:
@@ -93,25 +114,88 @@ class Engine:
                 stack.enter_context(portable())
             yield
 
-    def run(self, sample: Sample, on_step: Callable[[], object] = lambda: None) -> Result:
-        """One output. `on_step` is called after each denoising step or token."""
-        (sample,) = with_seeds([sample])
-        sample = sample.model_copy(update={"resolution": sample.resolution or self.plan.checkpoint.resolution})
-        prompts = self._prompts(sample)
-        stage("prompt ids", prompts)
-        with self._arithmetic():
-            if sample.model_mode == "reasoner":
-                ids = decode(self.model, sample, prompts[0], self.tokenizer.eos, on_step)
-                outputs = {"token_ids": torch.tensor(ids), "reasoner_text": self.tokenizer.text(ids)}
-                return Result(sample, outputs, [], environment())
-            latents = denoise(self.model, self.vae, sample, prompts, self.plan.settings.use_batched_cfg, on_step)
-            pixels = _finite("image", self.vae.decode(_finite("latent", latents)))
-            if self.face_blur is not None:
-                pixels = self.face_blur(pixels)
-            guardrails = [] if self.face_blur is None else ["face_blur"]
-            return Result(
-                sample, {"latents": latents.cpu(), "vision": pixels.cpu().contiguous()}, guardrails, environment()
-            )
+    def run(self, sample: Sample) -> Result:
+        """One output, made with the sample's own seed."""
+        return self.run_batch([sample])[0]
+
+    def run_batch(
+        self, samples: Sequence[Sample], on_step: Callable[[], object] = lambda: None, timer: Timer = nullcontext
+    ) -> list[Result]:
+        """One output for each, from shared forwards. `on_step` is called after each sample's step or token."""
+        if any(sample.num_outputs != 1 for sample in samples):
+            raise InputError("the engine makes one output for each sample; for num_outputs, call infer")
+        results = [Result(resolve(sample, self.plan.checkpoint)) for sample in with_seeds(samples)]
+        for result in results:
+            sample = result.sample
+            self._check_text(result, sample.prompt)
+            if sample.negative_prompt != mode_defaults(sample.model_mode).get("negative_prompt", ""):
+                self._check_text(result, sample.negative_prompt)
+        questions = [result for result in results if result.sample.model_mode == "reasoner"]
+        requests = [result for result in results if result.sample.model_mode != "reasoner"]
+        with TemporaryDirectory() as downloads, self._arithmetic():
+            for work, group in ((self._answer, questions), (self._generate, requests)):
+                if group:
+                    local = [with_local_media(r.sample, Path(downloads, str(i))) for i, r in enumerate(group)]
+                    for result, outputs in zip(group, work(local, on_step, timer), strict=True):
+                        result.outputs, result.environment = outputs, environment()
+            for result in requests if self.guardrails else ():
+                result.outputs["vision"], ran = self.guardrails.filter_frames(result.outputs["vision"])  # type: ignore[union-attr]
+                result.guardrails += ran
+        for result in questions:
+            self._check_text(result, result.outputs["reasoner_text"])
+        return results
+
+    def _check_text(self, result: Result, text: str) -> None:
+        if self.guardrails:
+            result.guardrails = [*dict.fromkeys(result.guardrails + self.guardrails.check_text(text))]
+
+    def _answer(self, samples: list[Sample], on_step: Callable[[], object], timer: Timer) -> list[dict[str, Any]]:
+        tokenizer, jobs = self.prompter.tokenizer, []
+        with timer("OmniInference.prepare_inputs"):
+            prompts = [self.prompter(sample) for sample in samples]
+        with timer("OmniMoTModel.generate_reasoner_text"):
+            for sample, prompt in zip(samples, prompts, strict=True):
+                seen = (prompt.sight, self.encoder) if prompt.sight else None
+                jobs.append(reasoner.decode(self.model, sample, prompt.ids[0], tokenizer.eos, on_step, seen))
+            replies = together(jobs, partial(reasoner.run_tower, self.model))
+        return [{"token_ids": torch.tensor(ids), "reasoner_text": tokenizer.text(ids)} for ids in replies]
+
+    def _items(self, sample: Sample, prompt: Prompt) -> list[Item]:
+        assert prompt.canvas
+        items = conditioning.vision_items(sample, prompt.canvas, self.vae, self.model.config.latent_patch_size)
+        if sample.model_mode in ACTION_MODES:
+            items.append(conditioning.action_item(sample, prompt.actions, self.model.config, self.device))
+        if sample.enable_sound:
+            items.append(conditioning.sound_item(sample, self.sound_tokenizer, self.device))
+        return items
+
+    def _generate(self, samples: list[Sample], on_step: Callable[[], object], timer: Timer) -> list[dict[str, Any]]:
+        settings, sigmas = self.plan.settings, self.plan.checkpoint.fixed_sigmas
+        cache = partial(DiffusionCache, settings.diffusion_cache_thresh, settings.diffusion_cache_residual_order)
+        items, jobs = [], []
+        with timer("OmniInference.prepare_inputs"):
+            for sample in samples:
+                items.append(self._items(sample, prompt := self.prompter(sample)))
+                new_cache = cache if settings.diffusion_cache else None
+                jobs.append(denoise(self.model, sample, prompt.ids, items[-1], on_step, sigmas, new_cache))
+        with timer("OmniMoTModel.generate_samples_from_batch"):
+            groups = [[0, 1]] if settings.use_batched_cfg else [[0], [1]]
+            latents = together(jobs, partial(run_tower, self.model, groups=groups))
+        return [self._decode(*pair, timer) for pair in zip(items, latents, strict=True)]
+
+    def _decode(self, items: list[Item], latents: list[Tensor], timer: Timer) -> dict[str, Any]:
+        last = {item.modality: (item, _finite("latent", x)) for item, x in zip(items, latents, strict=True)}
+        outputs = {"latents": last["vision"][1]}
+        with timer("OmniMoTModel.decode"):
+            outputs["vision"] = _finite("image", self.vae.decode(outputs["latents"]))
+        for modality, (item, latent) in last.items():
+            if modality == "action" and not item.clean:
+                outputs["action"] = latent[0, : item.channels, :, 0, 0].T
+            if modality == "sound":
+                outputs["sound_latents"] = latent[0, :, :, 0, 0]
+                with timer("OmniMoTModel.decode_sound"):
+                    outputs["sound"] = _finite("sound", self.sound_tokenizer.decode(outputs["sound_latents"]))
+        return {name: x.cpu().contiguous() for name, x in outputs.items()}
 
 
 def _finite(what: str, x: Tensor) -> Tensor:

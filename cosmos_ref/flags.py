@@ -7,20 +7,14 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 
 # Upstream's flags for what is not implemented. Each is accepted with the value that asks for nothing.
-OTHER_SWITCHES = (
-    "diffusion_cache",
-    "use_torch_compile",
-    "use_cuda_graphs",
-    "benchmark",
-    "profile",
-    "offload_guardrail_models",
-)
+OTHER_SWITCHES = ("use_torch_compile", "compile_dynamic", "use_cuda_graphs", "use_separate_pipeline_vision_decode_gpu")
 OTHER_VALUES = {
     "sampler": "unipc",
-    "max_num_seqs": "1",
-    "warmup": "0",
-    "num_iterations": "1",
+    "compiled_region": "all",
     "quantization_method": "none",
+    "device_memory_utilization": "0.75",
+    **dict.fromkeys(("quantization_include_regex", "quantization_exclude_regex", "model_size", "experiment"), ""),
+    **dict.fromkeys(("credential_path", "checkpoint_cache_dir"), ""),
 }
 
 
@@ -28,7 +22,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_flags(parser: argparse.ArgumentParser, title: str, model: type[BaseModel], names: Iterable[str]) -> None:
+def add_flags(parser: argparse.ArgumentParser, title: str, model: type[BaseModel], names: Iterable[str]) -> Any:
     """Flags that are not given stay out of the namespace. Values stay text, for the model to validate."""
     group = parser.add_argument_group(title)
     for name in names:
@@ -45,6 +39,7 @@ def add_flags(parser: argparse.ArgumentParser, title: str, model: type[BaseModel
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         aliases = ["-n"] if name == "num_outputs" else []
         group.add_argument(*aliases, flag(name), metavar="|".join(choices) or "VALUE", help=text, **options)
+    return group
 
 
 def add_other_flags(parser: argparse.ArgumentParser) -> None:

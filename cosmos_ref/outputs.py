@@ -1,31 +1,23 @@
 """A sample's output folder, in upstream's layout. `sample_outputs.json` is written last and vouches for the rest."""
 
-import io
 import json
-from hashlib import md5
+from hashlib import file_digest, md5
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
-import torch
-from PIL import Image
 from safetensors.torch import save
 
 from regression import digest
 from regression.portable import VERSION
 
+from .encode import jpeg, mp4
 from .engine import Engine, Result
 from .samples.schema import Sample
 
 FORMAT = 1
 RECORD, ARGS = "sample_outputs.json", "sample_args.json"
-_PRODUCTS = ("vision.jpg", "reasoner_text.txt", "output.safetensors")
-
-
-def _jpeg(pixels: torch.Tensor, quality: int) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray((pixels[:, 0] * 255).to(torch.uint8).permute(1, 2, 0).numpy()).save(buffer, "JPEG", quality=quality)
-    return buffer.getvalue()
+_PRODUCTS = ("vision.jpg", "vision.mp4", "reasoner_text.txt", "output.safetensors")
 
 
 def _replace(folder: Path, args: dict[str, Any], files: dict[str, bytes], content: Any = None, **fields: Any) -> None:
@@ -51,15 +43,29 @@ def _replace(folder: Path, args: dict[str, Any], files: dict[str, bytes], conten
             Path(staging, name).replace(folder / name)
 
 
+def file_md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, lambda: md5(usedforsecurity=False)).hexdigest()
+
+
+def _files(result: Result, engine: Engine) -> dict[str, bytes]:
+    sample, outputs = result.sample, result.outputs
+    if "reasoner_text" in outputs:
+        return {"reasoner_text.txt": outputs["reasoner_text"].encode()}
+    if outputs["vision"].shape[1] == 1:
+        return {"vision.jpg": jpeg(outputs["vision"], sample.image_save_quality)}
+    sound = (outputs["sound"], engine.sound_tokenizer.rate) if "sound" in outputs else ()
+    return {"vision.mp4": mp4(outputs["vision"], sample.fps, sample.video_save_quality, *sound)}
+
+
 def write_result(folder: Path, result: Result, engine: Engine) -> dict[str, str]:
     """Returns the digest of each output."""
     outputs, settings, checkpoint = result.outputs, engine.plan.settings, engine.plan.checkpoint
-    content = {name: value for name, value in outputs.items() if isinstance(value, str)}
-    files = {f"{name}.txt": text.encode() for name, text in content.items()}
-    if "vision" in outputs:
-        files["vision.jpg"] = _jpeg(outputs["vision"], result.sample.image_save_quality)
+    files, content = _files(result, engine), {name: x for name, x in outputs.items() if isinstance(x, str)}
     if settings.debug:
-        files["output.safetensors"] = save({name: value for name, value in outputs.items() if name not in content})
+        files["output.safetensors"] = save({name: x for name, x in outputs.items() if name not in content})
+    if "action" in outputs:
+        content["action"] = outputs["action"].tolist()
     digests = {name: digest(value) for name, value in outputs.items()}
     effective = {"device": str(engine.device), "dtype": str(engine.model.lm_head.weight.dtype).removeprefix("torch.")}
     _replace(
@@ -70,6 +76,7 @@ def write_result(folder: Path, result: Result, engine: Engine) -> dict[str, str]
         content=content,
         md5=digests,
         seed=result.sample.seed,
+        input_md5={name: file_md5(Path(media)) for name, media in result.sample.media.items()},
         weights={
             "checkpoint": checkpoint.name,
             "revision": getattr(checkpoint.weights, "revision", None),

@@ -2,19 +2,36 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
-from .checkpoint.source import Checkpoint
+from .checkpoint.source import Checkpoint, read_config
 from .errors import InputError, explain
 from .parallel.dims import ParallelDims
 from .parts import Parts, is_reasoner_only, reasoner_only_overrides, why_absent
-from .samples.schema import Sample
+from .samples.actions import DOMAINS
+from .samples.files import Invalid
+from .samples.prompts import canvas_of
+from .samples.schema import ACTION_MODES, VIDEO_MODES, Sample
+from .samples.sizes import FRAMES_PER_LATENT
 from .settings import Settings
 
-_IMAGES_NEED = ("include_gen_pathway", "vision_gen", "load_vision_tokenizer")
+DEFAULTS_FILE = "sample_defaults.json"
+EDGE_FRAMES = 121
+PIXELS_PER_TOKEN = 32
+
+
+@dataclass(frozen=True)
+class Job:
+    """One output."""
+
+    folder: Path
+    """Relative to the output folder."""
+    sample: Sample
 
 
 @dataclass(frozen=True)
@@ -24,6 +41,37 @@ class Plan:
     samples: tuple[Sample, ...]
     parts: Parts
     dims: ParallelDims
+    skipped: tuple[Invalid, ...] = ()
+
+    def jobs(self) -> Iterator[Job]:
+        for sample in self.samples:
+            assert sample.seed is not None
+            for i in range(sample.num_outputs):
+                folder = Path(sample.name, str(i) if sample.num_outputs > 1 else "")
+                yield Job(folder, sample.model_copy(update={"seed": sample.seed + i, "num_outputs": 1}))
+
+    def batches(self) -> list[list[Job]]:
+        """Filled in order, up to the budget in samples or in tokens. A sample that exceeds it runs alone."""
+        budget = self.settings.max_model_len or self.settings.max_num_seqs or 1
+        batches: list[list[Job]] = []
+        used = budget
+        for job in self.jobs():
+            cost = _tokens(job.sample) if self.settings.max_model_len else 1
+            if used + cost > budget:
+                batches.append([])
+                used = 0
+            batches[-1].append(job)
+            used += cost
+        return batches
+
+
+def _tokens(sample: Sample) -> int:
+    """An estimate, which leaves out the prompt."""
+    if sample.model_mode == "reasoner":
+        return sample.max_new_tokens
+    canvas = canvas_of(sample)
+    rows, columns = (max(side // PIXELS_PER_TOKEN, 1) for side in canvas.size)
+    return rows * columns * (1 + (canvas.frames - 1) // FRAMES_PER_LATENT)
 
 
 def with_seeds(samples: Iterable[Sample]) -> list[Sample]:
@@ -44,30 +92,64 @@ def choose_parts(samples: Sequence[Sample], settings: Settings, checkpoint: Chec
     return parts
 
 
+def _checkpoint_defaults(mode: str, checkpoint: Checkpoint) -> dict[str, Any]:
+    defaults: dict[str, Any] = {} if mode in ("image2image", "reasoner") else {"resolution": checkpoint.resolution}
+    if checkpoint.config.is_nemotron and mode in VIDEO_MODES:
+        defaults["num_frames"] = EDGE_FRAMES
+    if isinstance(checkpoint.assets, Path) and (path := checkpoint.assets / DEFAULTS_FILE).is_file():
+        for layer in map(read_config(path).get, ("all", mode)):
+            if not isinstance(layer, dict | None):
+                raise InputError(f"{path} must hold an object of fields for each mode")
+            defaults |= layer or {}
+    return defaults
+
+
+def resolve(sample: Sample, checkpoint: Checkpoint) -> Sample:
+    """The sample with the checkpoint's defaults, if the checkpoint can run it."""
+    config, mode = checkpoint.config, sample.model_mode
+    try:
+        sample = sample.with_defaults(_checkpoint_defaults(mode, checkpoint))
+    except ValidationError as error:
+        raise InputError(f"{sample.name}: with the defaults of {checkpoint.name}: {explain(error)}") from None
+    lack = None
+    if mode != "reasoner" and not checkpoint.has_generator:
+        lack = "holds the reasoner alone, and cannot generate images"
+    elif sample.enable_sound and not config.sound_gen:
+        lack = "has no sound heads, so enable_sound is not possible"
+    elif mode in ACTION_MODES:
+        domain = DOMAINS[sample.domain_name]
+        if not config.action_gen:
+            lack = f"has no action heads, so {mode} is not possible"
+        elif domain.id >= config.num_embodiment_domains or (domain.width or 0) > (config.action_dim or 0):
+            lack = f"has action heads that are too small for {sample.domain_name}"
+    if lack:
+        raise InputError(f"{sample.name}: {checkpoint.name} {lack}")
+    if checkpoint.fixed_sigmas and mode != "reasoner":
+        return sample.model_copy(update={"guidance": 1.0, "num_steps": len(checkpoint.fixed_sigmas)})
+    return sample
+
+
+def _check_parts(sample: Sample, parts: Parts) -> None:
+    needed = ["include_gen_pathway", "vision_gen", "load_vision_tokenizer"] * (sample.model_mode != "reasoner")
+    needed += ["action_gen"] * (sample.model_mode in ACTION_MODES) + ["sound_gen"] * sample.enable_sound
+    if absent := [flag for flag in needed if flag in parts.dropped]:
+        raise InputError(f"{sample.name}: {why_absent(absent[0])}")
+
+
 def make_plan(samples: Sequence[Sample], settings: Settings, checkpoint: Checkpoint, world_size: int = 1) -> Plan:
-    parts = choose_parts(samples, settings, checkpoint)
-    resolved = []
+    resolved, skipped = [], []
     for sample in samples:
-        if sample.model_mode != "reasoner":
-            if not checkpoint.has_generator:
-                raise InputError(
-                    f"{sample.name}: {checkpoint.name} holds the reasoner alone, and cannot generate images"
-                )
-            if checkpoint.is_distilled:
-                raise InputError(
-                    f"{sample.name}: {checkpoint.name} needs the fixed-step sampler, which is not supported"
-                )
-            if absent := [flag for flag in _IMAGES_NEED if flag in parts.dropped]:
-                raise InputError(f"{sample.name}: {why_absent(absent[0])}")
-            try:
-                sample = Sample.model_validate(
-                    {**dict(sample), "resolution": sample.resolution or checkpoint.resolution}
-                )
-            except ValidationError as error:
-                raise InputError(f"{checkpoint.name}: {explain(error)}") from None
-        resolved.append(sample)
+        try:
+            resolved.append(resolve(sample, checkpoint))
+        except InputError as error:
+            if not settings.skip_invalid_samples:
+                raise
+            skipped.append(Invalid(sample.name, str(error)))
+    parts = choose_parts(resolved, settings, checkpoint)
+    for sample in resolved:
+        _check_parts(sample, parts)
     if world_size > 1:
         raise InputError(f"running on {world_size} ranks is not supported; start one process")
     sizes = (settings.dp_shard_size, settings.dp_replicate_size, settings.cp_size, settings.cfgp_size)
     dims = ParallelDims.for_inference(world_size, settings.parallelism_preset, *sizes)
-    return Plan(settings, checkpoint, tuple(resolved), parts, dims)
+    return Plan(settings, checkpoint, tuple(resolved), parts, dims, tuple(skipped))

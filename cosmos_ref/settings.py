@@ -1,12 +1,14 @@
 """How a run is set up. The fields are upstream's flags, plus `device`, `dtype`, `numerics` and `prune`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from .checkpoint.source import DEFAULT
 from .parallel.dims import Preset
+
+Budget = Annotated[PositiveInt | None, BeforeValidator(lambda value: None if value == "None" else value)]
 
 
 class Settings(BaseModel):
@@ -31,6 +33,18 @@ class Settings(BaseModel):
     )
     use_batched_cfg: bool = Field(default=False, description="run both guidance branches in one forward")
     guardrails: bool = Field(default=True, description="run the guardrails that the checkpoint calls for")
+    offload_guardrail_models: bool = Field(default=False, description="keep the guardrails' networks off the GPU")
+    max_num_seqs: Budget = Field(default=1, description="samples in a batch")
+    max_model_len: Budget = Field(default=None, description="tokens in a batch, instead of --max-num-seqs")
+
+    diffusion_cache: bool = Field(default=False, description="skip steps that change little; this is lossy")
+    diffusion_cache_thresh: float = Field(default=0.35, ge=0, allow_inf_nan=False)
+    diffusion_cache_residual_order: int = Field(default=1, ge=0, le=8)
+
+    benchmark: bool = Field(default=False, description="write timers and peak memory to benchmark.json")
+    warmup: NonNegativeInt = Field(default=0, description="passes over each batch before it is measured")
+    num_iterations: PositiveInt = Field(default=1, description="measured passes over each batch")
+    profile: bool = Field(default=False, description="write a Chrome trace of each batch")
 
     parallelism_preset: Preset = "latency"
     dp_shard_size: NonNegativeInt = 0
@@ -40,3 +54,23 @@ class Settings(BaseModel):
 
     keep_going: bool = Field(default=False, description="record a failed sample and go on; the exit status is still 1")
     debug: bool = Field(default=False, description="also write each sample's tensors to output.safetensors")
+    skip_invalid_samples: bool = Field(default=False, description="record a sample that is not valid, and go on")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_budget(cls, given: Any) -> Any:
+        return {"max_num_seqs": None} | given if isinstance(given, dict) and given.get("max_model_len") else given
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Settings":
+        if self.max_num_seqs and self.max_model_len:
+            raise ValueError("set max_num_seqs or max_model_len, not both")
+        if self.num_iterations > 1 and not self.benchmark:
+            raise ValueError("num_iterations needs benchmark")
+        if not self.diffusion_cache and any(
+            getattr(self, name) != field.default
+            for name, field in Settings.model_fields.items()
+            if name.startswith("diffusion_cache_")
+        ):
+            raise ValueError("the diffusion cache's settings need diffusion_cache, which is off by default")
+        return self

@@ -28,3 +28,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def device(request):
     return request.config.getoption("--device")
+
+
+@pytest.fixture(scope="session")
+def sample_of(tmp_path_factory):
+    """A small sample of one of `tests.media.modes`."""
+    from cosmos_ref import Sample
+    from tests.media import modes
+
+    fields = modes(tmp_path_factory.mktemp("media"))
+    return lambda mode, **changes: Sample(**fields[mode] | changes)

@@ -39,6 +39,20 @@ def run(sample, checkpoint="tiny-edge", **settings):
     return engine_for([sample], checkpoint, **settings).run(sample).outputs
 
 
+def solve(sampler, velocity):
+    """Drive a sampler with a velocity function of (x, timestep)."""
+    from cosmos_ref.generate.batching import together
+
+    return together([sampler], lambda asks: [velocity(*ask) for ask in asks])[0]
+
+
+def decoded(model, sample, prompt, eos=-1):
+    from cosmos_ref.generate import reasoner
+    from cosmos_ref.generate.batching import together
+
+    return together([reasoner.decode(model, sample, prompt, eos, int)], lambda asks: reasoner.run_tower(model, asks))[0]
+
+
 def relative_error(actual, expected):
     """The largest difference, as a share of the largest expected value."""
     assert actual.shape == expected.shape

@@ -11,12 +11,17 @@ from safetensors.torch import save_file
 from torch import nn
 
 from ..model.config import EDGE, NANO, ModelConfig
+from ..model.encoder import VisionEncoder
 from ..model.network import Cosmos3
+from ..model.sound import SoundTokenizer
+from ..model.tokenizer import Tokenizer
 from ..model.vae import Vae
+from ..plan import DEFAULTS_FILE
+from ..samples.schema import VIDEO_MODES
 from .export import export_transformer, write_json
 from .source import EMBEDDED
 
-_SPECIAL = [
+SPECIAL_TOKENS = [
     "<|endoftext|>",
     "<|im_start|>",
     "<|im_end|>",
@@ -25,8 +30,11 @@ _SPECIAL = [
     "<|image_pad|>",
     "<|video_pad|>",
 ]
-_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
+    "{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # Byte-level BPE writes a space as Ġ. A word's first letter joins it, and common letters join the vowel after them.
@@ -41,7 +49,7 @@ _SMALL = {
     "intermediate_size": 192,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "vocab_size": 256 + len(_MERGES) + len(_SPECIAL),
+    "vocab_size": 256 + len(_MERGES) + len(SPECIAL_TOKENS),
     "latent_channel": 16,
 }
 CONFIGS = {
@@ -64,6 +72,18 @@ _VAE = {
     "latents_mean": [(i * 7 % 16 - 8) / 32 for i in range(16)],
     "latents_std": [(i * 5 % 16 + 8) / 16 for i in range(16)],
 }
+_SOUND = {
+    "_class_name": "Cosmos3AVAEAudioTokenizer",
+    "dec_dim": 2,
+    "dec_c_mults": [1, 2, 2, 4, 4],
+    "enc_dim": 4,
+    "enc_num_blocks": 1,
+}
+_SIGHT = {"hidden_size": 16, "intermediate_size": 32}
+_ENCODERS: dict[bool, dict[str, Any]] = {
+    True: _SIGHT | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_patches": 16},
+    False: _SIGHT | {"depth": 3, "num_heads": 2, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
+}
 
 
 def seed_weights(module: nn.Module, seed: str) -> None:
@@ -73,6 +93,8 @@ def seed_weights(module: nn.Module, seed: str) -> None:
         noise = torch.from_numpy(np.frombuffer(stream, "<i2").astype(np.float32)).view(parameter.shape) / 2**15
         if "norm" in name:
             values = 1 + noise / 2
+        elif name.endswith("weight_g"):  # With a gain near 1, the sound decoder would be chaotic.
+            values = 0.5 + noise / 8
         elif parameter.ndim == 1 or "embed_tokens" in name:
             values = noise if parameter.ndim > 1 else noise / 8
         else:
@@ -82,33 +104,60 @@ def seed_weights(module: nn.Module, seed: str) -> None:
 
 def _write_tokenizer(folder: Path) -> list[int]:
     """Returns the ids of the tokens that are not plain text."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    import tokenizers
+    from tokenizers import decoders, models, pre_tokenizers
 
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES)]
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, _MERGES))
+    tokenizer = tokenizers.Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, _MERGES))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
     special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **special})
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    (folder / "chat_template.jinja").write_text(_TEMPLATE, encoding="utf-8")
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE, encoding="utf-8")
     return [index for index, piece in enumerate(pieces) if not piece.replace("Ġ", " ").isascii()]
 
 
-def build(config: ModelConfig, folder: Path, seed: str, vae_config: dict[str, Any] = _VAE) -> None:
-    """Write a whole pipeline, which diffusers can load too."""
-    unprintable = _write_tokenizer(folder / "text_tokenizer")
-    with torch.device("meta"):
-        model, vae = Cosmos3(config).bfloat16(), Vae(vae_config).wan.bfloat16()
-    for module in (model, vae):
-        seed_weights(module.to_empty(device="cpu"), seed)
-    model.lm_head.weight.data[unprintable] /= 16  # So that the reasoner's noise can be printed.
-    export_transformer(model, folder / "transformer", default_resolution="256")
-    write_json(folder / "vae/config.json", vae_config)
-    save_file(vae.state_dict(), folder / "vae/diffusion_pytorch_model.safetensors", {"format": "pt"})
+def reasoner_config(config: ModelConfig, folder: Path, vision: dict[str, Any], projector_width: int) -> dict[str, Any]:
+    """The root `config.json`, by which transformers loads the reasoner. `folder` holds the tokenizer."""
+    sizes = "hidden_act hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+    text = config.model_dump(include={*sizes.split(), "head_dim", "vocab_size", "rms_norm_eps"})
+    rope = {"rope_type": "default", "rope_theta": config.rope_theta, "mrope_section": [*config.rope_axes_dim]}
+    number = Tokenizer(folder).inner.convert_tokens_to_ids
+    ids = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    fields = {
+        "text_config": text | {"rope_parameters": rope, "eos_token_id": number("<|im_end|>")},
+        **{f"{name}_token_id": number(f"<|{token}|>") for name, token in ids.items()},
+    }
+    if config.is_nemotron:
+        return {
+            "model_type": "cosmos3_edge",
+            "vision_config": vision,
+            "projector_hidden_size": projector_width,
+        } | fields
+    return {"model_type": "cosmos3_omni", "vision_config": vision | {"out_hidden_size": config.hidden_size}} | fields
+
+
+def write_encoder(folder: Path, encoder: VisionEncoder, root_config: dict[str, Any]) -> None:
+    write_json(folder / "config.json", root_config)
+    edge = encoder.projector is not None
+    state = {f"model.{key}" if edge else key.removeprefix("visual."): x for key, x in encoder.state_dict().items()}
+    (folder / "vision_encoder").mkdir(exist_ok=True)
+    save_file(state, folder / "vision_encoder/model.safetensors", {"format": "pt"})
+
+
+def _write_component(folder: Path, module: nn.Module, config: dict[str, Any]) -> None:
+    write_json(folder / "config.json", config)
+    save_file(module.state_dict(), folder / "diffusion_pytorch_model.safetensors", {"format": "pt"})
+
+
+def write_pipeline(folder: Path, model: Cosmos3, vae: Vae, vae_config: dict[str, Any]) -> None:
+    """What diffusers needs, beside the tokenizer and any sound tokenizer that `folder` holds already."""
+    export_transformer(model, folder / "transformer")
+    _write_component(folder / "vae", vae.wan, vae_config)
     flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
     write_json(folder / "scheduler/scheduler_config.json", {"_class_name": "UniPCMultistepScheduler", **flow})
-    index = {
+    index: dict[str, Any] = {
         "_class_name": "Cosmos3OmniPipeline",
         "default_use_system_prompt": False,
         "enable_safety_checker": False,
@@ -118,7 +167,27 @@ def build(config: ModelConfig, folder: Path, seed: str, vae_config: dict[str, An
         "transformer": ["diffusers", "Cosmos3OmniTransformer"],
         "vae": ["diffusers", "AutoencoderKLWan"],
     }
+    if (folder / "sound_tokenizer").is_dir():
+        index["sound_tokenizer"] = ["diffusers", "Cosmos3AVAEAudioTokenizer"]
     write_json(folder / "model_index.json", index)
+
+
+def build(config: ModelConfig, folder: Path, seed: str, vae_config: dict[str, Any] = _VAE) -> None:
+    """Write a whole pipeline, which diffusers can load too."""
+    unprintable = _write_tokenizer(folder / "text_tokenizer")
+    root_config = reasoner_config(config, folder, _ENCODERS[config.is_nemotron], 32)
+    with torch.device("meta"):
+        model, vae, encoder = Cosmos3(config), Vae(vae_config), VisionEncoder(root_config, config.is_nemotron)
+        sound = [SoundTokenizer(_SOUND).inner] if config.sound_gen else []
+    for module in (model, vae.wan, encoder, *sound):
+        seed_weights(module.bfloat16().to_empty(device="cpu"), seed)
+    model.lm_head.weight.data[unprintable] /= 16  # So that the reasoner's noise can be printed.
+    for module in sound:
+        _write_component(folder / "sound_tokenizer", module, _SOUND)
+    write_encoder(folder, encoder, root_config)
+    write_pipeline(folder, model, vae, vae_config)
+    defaults = {"text2image": {"resolution": "256"}} | {m: {"resolution": "256", "num_frames": 25} for m in VIDEO_MODES}
+    write_json(folder / DEFAULTS_FILE, defaults)
 
 
 if __name__ == "__main__":

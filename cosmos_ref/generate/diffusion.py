@@ -1,6 +1,7 @@
-"""From prompts and a seed to a clean latent."""
+"""From prompts, conditioning and a seed to clean latents."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,55 +11,124 @@ from regression import stage
 
 from ..model.attention import Branch
 from ..model.network import Cosmos3
-from ..model.vae import Vae
 from ..samples.schema import Sample
-from . import unipc
+from . import fixed_step, unipc
+from .cache import DiffusionCache, indicator
 from .guidance import Guidance
-from .packing import VisionGrid
+from .packing import Item, positions_of
 
 
-def initial_noise(shape: tuple[int, ...], seed: int) -> Tensor:
+@dataclass(frozen=True)
+class Step:
+    """What one sample asks of the generation tower in one step."""
+
+    tokens: Tensor
+    branches: dict[int, Branch]
+    """0 is the conditional one, and 1 the unconditional."""
+
+
+Hidden = dict[int, Tensor]
+"""The tower's output for each branch of a `Step`."""
+
+
+def run_tower(model: Cosmos3, steps: Sequence[Step], groups: Sequence[Sequence[int]]) -> list[Hidden]:
+    """One forward for each group of branches: [[0], [1]] is sequential guidance, and [[0, 1]] batched."""
+    results: list[Hidden] = [{} for _ in steps]
+    for group in groups:
+        if asked := [(i, role) for role in group for i, step in enumerate(steps) if role in step.branches]:
+            tokens = [steps[i].tokens for i, _ in asked]
+            hidden = model(torch.cat(tokens), [steps[i].branches[role] for i, role in asked])
+            for (i, role), part in zip(asked, hidden.split([*map(len, tokens)]), strict=True):
+                results[i][role] = part
+    return results
+
+
+def initial_noise(shape: Sequence[int], seed: int) -> Tensor:
     """Upstream's stream, which does not depend on the device."""
     return torch.from_numpy(np.random.RandomState(seed).standard_normal(shape).astype(np.float32))
 
 
+def _start(item: Item, seed: int) -> Tensor:
+    _, channels, frames, _, _ = shape = item.given.shape
+    # Each item restarts the stream. An action's is drawn step by step.
+    noise = initial_noise((frames, channels), seed).T if item.modality == "action" else initial_noise(shape, seed)
+    noise = noise.reshape(shape).to(item.given.device)
+    stage("noise", noise)
+    return torch.where(item.noisy, noise, item.given)
+
+
+def embed(model: Cosmos3, items: Sequence[Item], latents: Sequence[Tensor], timestep: float) -> Tensor:
+    """The tower's input. The timestep is added to noisy tokens only."""
+    like = model.vision.proj_in.weight
+    time = model.vision.time_embedder(torch.full((1,), timestep, device=like.device)).to(like.dtype)
+    parts = []
+    for item, latent in zip(items, latents, strict=True):
+        x = getattr(model, item.modality).embed(item.to_tokens(latent).to(like.dtype), item.domain)
+        parts.append(torch.where(item.noisy_tokens, x + time, x) if item.clean else x + time)
+    return torch.cat(parts)
+
+
+def velocity(model: Cosmos3, items: Sequence[Item], hidden: Tensor) -> Tensor:
+    """One flat float32 vector from the tower's output. It is zero wherever the latent is given."""
+    parts = []
+    for item, x in zip(items, hidden.split([item.length for item in items]), strict=True):
+        latent = item.to_latent(getattr(model, item.modality).read(x, item.domain)).float()
+        parts.append(torch.where(item.noisy, latent, 0).flatten())
+    return torch.cat(parts)
+
+
 def denoise(
     model: Cosmos3,
-    vae: Vae,
     sample: Sample,
     prompts: Sequence[Sequence[int]],
-    batched_cfg: bool,
+    items: Sequence[Item],
     on_step: Callable[[], object],
-) -> Tensor:
-    """float32 [1, channels, 1, h, w]. `prompts` holds the conditional ids, then the unconditional ones."""
+    fixed_sigmas: Sequence[float] | None = None,
+    new_cache: Callable[[], DiffusionCache] | None = None,
+) -> Generator[Step, Hidden, list[Tensor]]:
+    """Each item's float32 latent. `prompts` holds the conditional ids, then the unconditional ones."""
     assert sample.seed is not None
-    device = model.embed_tokens.weight.device
-    shape = (1, vae.channels, 1, *(side // vae.spatial_factor for side in sample.size))
-    grid = VisionGrid(shape, model.config.latent_patch_size)
+
+    def split(flat: Tensor) -> list[Tensor]:
+        parts = flat.split([item.given.numel() for item in items])
+        return [part.view(item.given.shape) for item, part in zip(items, parts, strict=True)]
+
     guidance = Guidance(sample.guidance, sample.guidance_interval, sample.normalize_cfg)
-    schedule = unipc.make_schedule(sample.num_steps, sample.shift)
+    schedule = (
+        fixed_step.make_schedule(fixed_sigmas) if fixed_sigmas else unipc.make_schedule(sample.num_steps, sample.shift)
+    )
     stage("schedule", schedule)
-    noise = initial_noise(shape, sample.seed).to(device)
-    stage("noise", noise)
+    start = torch.cat([_start(item, sample.seed).flatten() for item in items])
+    if fixed_sigmas:
+        sampler = fixed_step.steps(start, schedule, torch.cat([item.noisy.flatten() for item in items]), sample.seed)
+    else:
+        sampler = unipc.steps(start, schedule)
 
     branches = []
     for ids in prompts[: 2 if any(map(guidance.applies, schedule.timesteps)) else 1]:
-        text = model.encode_text(torch.tensor(ids, device=device))
+        text = model.encode_text(torch.tensor(ids, device=start.device))
         stage("text keys and values", (text.keys, text.values))
-        positions = grid.positions(model.config, len(ids), sample.fps, vae.temporal_factor)
-        branches.append(Branch(text, model.rope(positions)))
+        branches.append(Branch(text, model.rope(positions_of(items, model.config, len(ids), sample.fps))))
+    watched = [i for i, item in enumerate(items) if item.modality == "vision" and len(set(item.clean)) < item.grid[0]]
+    caches = [new_cache() for _ in branches] if new_cache and watched else []
 
-    def velocity(latent: Tensor, timestep: int) -> Tensor:
-        active = branches if guidance.applies(timestep) else branches[:1]
-        tokens, time = grid.to_tokens(latent), torch.full((1,), timestep, device=device)
-        if batched_cfg:
-            outputs = model(tokens.repeat(len(active), 1), time, active).chunk(len(active))
-        else:
-            outputs = [model(tokens, time, [branch]) for branch in active]
-        each = [grid.to_latent(output).float() for output in outputs]
-        result = guidance.combine(*each) if len(each) == 2 else each[0]
-        stage("velocity", result)
+    x, timestep = next(sampler)
+    for step in range(len(schedule.timesteps)):
+        latents, roles = split(x), range(2 if guidance.applies(timestep) else 1)
+        tokens, skipped = embed(model, items, latents, timestep), {}
+        if caches:
+            signal, is_last = indicator(latents[watched[0]], timestep), step == len(schedule.timesteps) - 1
+            cached = [role for role in roles if caches[role].can_skip(signal, is_last)]
+            skipped = {role: (tokens + caches[role].residual(step)).to(tokens.dtype) for role in cached}
+        hidden = yield Step(tokens, {role: branches[role] for role in roles if role not in skipped})
+        for role in hidden if caches else ():
+            caches[role].store(step, hidden[role] - tokens)
+        each = [velocity(model, items, (hidden | skipped)[role]) for role in roles]
+        guided = guidance.combine(*each) if len(each) == 2 else each[0]
+        stage("velocity", split(guided)[0] if len(items) == 1 else split(guided))
         on_step()
-        return result
-
-    return unipc.sample(velocity, noise, schedule).contiguous()
+        try:
+            x, timestep = sampler.send(guided)
+        except StopIteration as end:
+            x = end.value
+    return split(x)

@@ -1,6 +1,7 @@
 """Decoding text with the reasoner tower, one token at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from regression import stage
 
 from ..model.attention import DecodeCache
+from ..model.encoder import Sight, VisionEncoder
 from ..model.network import Cosmos3
 from ..model.rope import text_positions
 from ..samples.schema import Sample
@@ -42,26 +44,64 @@ def probabilities(logits: Tensor, sample: Sample) -> Tensor:
     return logits.softmax(-1)
 
 
+def prompt_positions(ids: Sequence[int], sight: Sight | None) -> Tensor:
+    """float32 [tokens, 3]. Text counts up on all axes; each frame is a grid that starts where the text stands."""
+    if sight is None:
+        return text_positions(len(ids))
+    rows, columns = (side // sight.merge for side in sight.grid[0, 1:].tolist())
+    grid = torch.cartesian_prod(*(torch.arange(count, dtype=torch.float32) for count in (1, rows, columns)))
+    parts, start = [], 0
+    for is_frame, run in groupby(ids, sight.pad.__eq__):
+        parts.append((grid if is_frame else text_positions(len([*run]))) + start)
+        start = int(parts[-1].max()) + 1
+    return torch.cat(parts)
+
+
+def _embed(model: Cosmos3, ids: Tensor, seen: tuple[Sight, VisionEncoder] | None) -> tuple[Tensor, list[Tensor]]:
+    x = model.embed_tokens(ids)
+    if seen is None:
+        return x, []
+    sight, encoder = seen
+    features, deeper = encoder(sight.patches, sight.grid)
+    stage("vision features", (features, deeper))
+    places = (ids == sight.pad)[:, None]
+    additions = [torch.zeros_like(x).masked_scatter(places, extra.to(x.dtype)) for extra in deeper]
+    return x.masked_scatter(places, features.to(x.dtype)), additions
+
+
+def run_tower(model: Cosmos3, asks: Sequence[tuple[Tensor, DecodeCache]]) -> Sequence[Tensor]:
+    """The next logits of each sequence, from one forward."""
+    return model.next_logits(torch.cat([token for token, _ in asks]), [cache for _, cache in asks]).unbind()
+
+
 def decode(
-    model: Cosmos3, sample: Sample, prompt: Sequence[int], eos: int, on_token: Callable[[], object]
-) -> list[int]:
+    model: Cosmos3,
+    sample: Sample,
+    prompt: Sequence[int],
+    eos: int,
+    on_token: Callable[[], object],
+    seen: tuple[Sight, VisionEncoder] | None = None,
+) -> Generator[tuple[Tensor, DecodeCache], Tensor, list[int]]:
     """The new tokens, the closing `eos` among them if it came."""
     assert sample.seed is not None
     device = model.embed_tokens.weight.device
     generator = torch.Generator(device).manual_seed(sample.seed)
-    cache = DecodeCache(model.rope(text_positions(len(prompt) + sample.max_new_tokens)))
+    positions = prompt_positions(prompt, seen[0] if seen else None)
+    cache = DecodeCache(model.rope(torch.cat((positions, text_positions(sample.max_new_tokens) + positions.max() + 1))))
+    embedded, additions = _embed(model, torch.tensor(prompt, device=device), seen)
+    logits = model.read_prompt(embedded, cache, additions)
     output: list[int] = []
-    ids = torch.tensor(prompt, device=device)
-    while len(output) < sample.max_new_tokens and eos not in output[-1:]:
-        logits = model.next_logits(ids, cache)
+    while True:
         stage("logits", logits)
         logits = penalise(logits.float(), prompt, output, sample)
         if not logits.max().isfinite():
             raise FloatingPointError(f"the logits of token {len(output)} are not finite; the weights may be damaged")
         if sample.do_sample:
-            ids = torch.multinomial(probabilities(logits, sample), 1, generator=generator)
+            token = torch.multinomial(probabilities(logits, sample), 1, generator=generator)
         else:
-            ids = logits.argmax(0, keepdim=True)
-        output.append(int(ids))
+            token = logits.argmax(0, keepdim=True)
+        output.append(int(token))
         on_token()
-    return output
+        if len(output) == sample.max_new_tokens or output[-1] == eos:
+            return output
+        logits = yield token, cache

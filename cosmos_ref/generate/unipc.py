@@ -3,22 +3,22 @@
 Steps are counted, never looked up by timestep, so schedules whose timesteps repeat work too.
 """
 
-from collections.abc import Callable
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from decimal import Context, Decimal
 
 import numpy as np
 from torch import Tensor
 
-Velocity = Callable[[Tensor, int], Tensor]
-"""(latent, integer timestep) -> noise minus clean latent."""
+Steps = Generator[tuple[Tensor, float], Tensor, Tensor]
+"""A sampler. It yields (latent, timestep), is sent the velocity (noise minus clean latent), and returns the result."""
 
 
 @dataclass(frozen=True)
 class Schedule:
     sigmas: list[float]
     """One more than there are steps; the last is 0."""
-    timesteps: list[int]
+    timesteps: Sequence[float]
 
 
 def make_schedule(steps: int, shift: float) -> Schedule:
@@ -32,7 +32,7 @@ def _log(x: float) -> float:
     return float(Decimal(x).ln(Context(prec=30)))
 
 
-def sample(velocity: Velocity, x: Tensor, schedule: Schedule) -> Tensor:
+def steps(x: Tensor, schedule: Schedule) -> Steps:
     sigmas = schedule.sigmas
     odds = [(1 - sigma) / sigma for sigma in sigmas[:-1]]  # exp(lambda)
     lambdas = [_log(value) for value in odds]
@@ -44,7 +44,7 @@ def sample(velocity: Velocity, x: Tensor, schedule: Schedule) -> Tensor:
     history: list[Tensor] = []  # The last three estimates of the clean latent, newest first.
     previous = x
     for i, timestep in enumerate(schedule.timesteps):
-        history = [x - velocity(x, timestep) * sigmas[i], *history[:2]]
+        history = [x - (yield x, timestep) * sigmas[i], *history[:2]]
         if i == len(schedule.timesteps) - 1:
             break
         if i == 1:

@@ -22,6 +22,11 @@ class DecodeCache:
         self._rope, self._start, self._stop, self._current = rope, 0, 0, rope
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
+    @property
+    def length(self) -> int:
+        """Tokens in the current forward."""
+        return self._stop - self._start
+
     def advance(self, count: int) -> None:
         if self._stop and count != 1:
             raise ValueError(f"after the prompt, tokens come one at a time, not {count}")
@@ -68,23 +73,24 @@ class Branch:
     text: TextContext
     rope: Rope
 
+    @property
+    def length(self) -> int:
+        return len(self.rope.cos)
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys = torch.cat((self.text.keys[layer], self.rope.rotate(k)), 1)
+        return attention(self.rope.rotate(q), keys, torch.cat((self.text.values[layer], v), 1))
+
 
 @dataclass(frozen=True)
 class JointAttention:
-    """Each branch attends to its own text and tokens. Nothing is padded, so prompts may differ in length."""
+    """Sequences that lie end to end, each attending to its own. Nothing is padded, so they may differ in length."""
 
-    branches: Sequence[Branch]
+    branches: Sequence[Branch | DecodeCache]
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        lengths = [len(branch.rope.cos) for branch in self.branches]
-        mixed = [
-            attention(
-                branch.rope.rotate(queries),
-                torch.cat((branch.text.keys[layer], branch.rope.rotate(keys)), 1),
-                torch.cat((branch.text.values[layer], values), 1),
-            )
-            for branch, queries, keys, values in zip(
-                self.branches, *(x.split(lengths, 1) for x in (q, k, v)), strict=True
-            )
-        ]
-        return mixed[0] if len(mixed) == 1 else torch.cat(mixed, 1)
+        if len(self.branches) == 1:
+            return self.branches[0](layer, q, k, v)
+        lengths = [branch.length for branch in self.branches]
+        parts = zip(self.branches, *(x.split(lengths, 1) for x in (q, k, v)), strict=True)
+        return torch.cat([branch(layer, *part) for branch, *part in parts], 1)

@@ -34,6 +34,12 @@ class VisionHeads(nn.Module):
         self.proj_in = nn.Linear(config.patch_latent_dim, config.hidden_size)
         self.proj_out = nn.Linear(config.hidden_size, config.patch_latent_dim)
 
+    def embed(self, tokens: Tensor, _: int) -> Tensor:
+        return self.proj_in(tokens)
+
+    def read(self, hidden: Tensor, _: int) -> Tensor:
+        return self.proj_out(hidden)
+
 
 class DomainLinear(nn.Module):
     """A linear layer for each embodiment domain. A domain's row of `fc` is its matrix, stored as (in, out)."""
@@ -54,6 +60,16 @@ class ModalityHeads(nn.Module):
         super().__init__()
         self.proj_in, self.proj_out = proj_in, proj_out
         self.modality_embed = nn.Parameter(torch.zeros(width))
+
+    def embed(self, tokens: Tensor, domain: int) -> Tensor:
+        return _project(self.proj_in, tokens, domain) + self.modality_embed
+
+    def read(self, hidden: Tensor, domain: int) -> Tensor:
+        return _project(self.proj_out, hidden, domain)
+
+
+def _project(layer: nn.Module, x: Tensor, domain: int) -> Tensor:
+    return layer(x, domain) if isinstance(layer, DomainLinear) else layer(x)
 
 
 def action_heads(config: ModelConfig) -> ModalityHeads:

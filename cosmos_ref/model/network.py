@@ -40,10 +40,16 @@ class Cosmos3(nn.Module):
     def rope(self, positions: Tensor) -> Rope:
         return make_rope(self.config, positions, self.embed_tokens.weight)
 
-    def next_logits(self, ids: Tensor, cache: DecodeCache) -> Tensor:
-        """The logits of the token after `ids`, which continue what `cache` holds."""
-        cache.advance(len(ids))
-        return self.lm_head(self.reasoner(self.embed_tokens(ids), cache)[-1:])[0]
+    def read_prompt(self, embedded: Tensor, cache: DecodeCache, additions: Sequence[Tensor] = ()) -> Tensor:
+        """Fill an empty `cache`. Returns the logits of the first new token."""
+        cache.advance(len(embedded))
+        return self.lm_head(self.reasoner(embedded, cache, additions)[-1:])[0]
+
+    def next_logits(self, ids: Tensor, caches: Sequence[DecodeCache]) -> Tensor:
+        """[sequences, vocabulary]. Each of `ids` continues the sequence that its cache holds."""
+        for cache in caches:
+            cache.advance(1)
+        return self.lm_head(self.reasoner(self.embed_tokens(ids), JointAttention(caches)))
 
     def encode_text(self, ids: Tensor) -> TextContext:
         """Run a generation prompt through the reasoner tower, once for all steps."""
@@ -51,8 +57,6 @@ class Cosmos3(nn.Module):
         self.reasoner(self.embed_tokens(ids), recorder)
         return recorder.context
 
-    def forward(self, patches: Tensor, timestep: Tensor, branches: Sequence[Branch]) -> Tensor:
-        """The velocity of noisy latent `patches` [tokens, values], the branches' tokens lying end to end."""
-        x = self.vision.proj_in(patches.to(self.embed_tokens.weight.dtype))
-        x = x + self.vision.time_embedder(timestep).to(x.dtype)
-        return self.vision.proj_out(self.generator(x, JointAttention(branches)))
+    def forward(self, tokens: Tensor, branches: Sequence[Branch]) -> Tensor:
+        """The generation tower on embedded `tokens` [tokens, hidden], the branches lying end to end."""
+        return self.generator(tokens, JointAttention(branches))

@@ -1,6 +1,6 @@
 """The transformer stack. One class serves the reasoner and the generator, in both families."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -75,8 +75,13 @@ class Tower(nn.Module):
         self.layers = nn.ModuleList(Layer(config, index, qk_norm) for index in range(config.num_hidden_layers))
         self.norm = RMSNorm(config, config.hidden_size)
 
-    def forward(self, x: Tensor, attend: Attend) -> Tensor:
-        """`x` is [tokens, hidden]: the sequences of a batch lie end to end, with no padding."""
-        for layer in self.layers:
+    def forward(self, x: Tensor, attend: Attend, additions: Sequence[Tensor] = ()) -> Tensor:
+        """`x` is [tokens, hidden]: the sequences of a batch lie end to end, with no padding.
+
+        `additions[i]` is added after layer i. That is how Qwen's vision encoder feeds in its deeper features.
+        """
+        for index, layer in enumerate(self.layers):
             x = layer(x, attend)
+            if index < len(additions):
+                x = x + additions[index]
         return self.norm(x)

@@ -8,21 +8,38 @@ import torch
 from torch import Tensor, nn
 
 
+def from_config(kind: Any, config: Mapping[str, Any]) -> Any:
+    """A diffusers model. Its own `from_config` would log each field that it does not know."""
+    known = signature(kind.__init__).parameters
+    return kind(**{name: value for name, value in config.items() if name in known})
+
+
 class Vae(nn.Module):
     def __init__(self, config: Mapping[str, Any]) -> None:
         from diffusers import AutoencoderKLWan
 
         super().__init__()
-        known = signature(AutoencoderKLWan.__init__).parameters
-        self.wan = AutoencoderKLWan(**{name: value for name, value in config.items() if name in known})
+        self.wan = from_config(AutoencoderKLWan, config)
         self.channels: int = self.wan.config.z_dim
         self.spatial_factor: int = self.wan.config.scale_factor_spatial
-        self.temporal_factor: int = self.wan.config.scale_factor_temporal
+
+    @property
+    def device(self) -> torch.device:
+        return self.wan.post_quant_conv.weight.device
+
+    def _statistics(self) -> tuple[Tensor, Tensor]:
+        """The mean and the reciprocal of the deviation. Upstream holds both in the VAE's type."""
+        like = self.wan.post_quant_conv.weight
+        mean, std = (like.new_tensor(self.wan.config[f"latents_{name}"]).view(-1, 1, 1, 1) for name in ("mean", "std"))
+        return mean, 1.0 / std
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """[3, 4n + 1, height, width] in [-1, 1] -> the posterior's mean, float32 [1, channels, n + 1, h, w]."""
+        mean, scale = self._statistics()
+        return ((self.wan.encode(pixels[None].to(mean)).latent_dist.mode() - mean) * scale).float()
 
     def decode(self, latents: Tensor) -> Tensor:
         """[1, channels, t, h, w] -> float32 pixels [3, frames, height, width] in [0, 1]."""
-        z = latents.to(self.wan.post_quant_conv.weight.dtype)
-        mean, std = (z.new_tensor(self.wan.config[f"latents_{name}"]).view(-1, 1, 1, 1) for name in ("mean", "std"))
-        # Upstream keeps the reciprocal in the VAE's type and divides by it, which rounds unlike a product with std.
-        pixels = self.wan.decode(z / (1.0 / std) + mean).sample[0]
+        mean, scale = self._statistics()
+        pixels = self.wan.decode(latents.to(mean) / scale + mean).sample[0]
         return torch.clamp((pixels.float() + 1) / 2, 0, 1)

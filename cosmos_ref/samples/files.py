@@ -1,19 +1,16 @@
 """Reads sample files: JSON and YAML hold one sample, JSONL one for each line."""
 
 import glob
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from ..errors import InputError, explain
-from .schema import Sample, is_folder_name
-
-MAX_FILE_BYTES = 256 << 20
+from .schema import MEDIA_FIELDS, NEGATIVE_PROMPT_FILE, Sample, is_folder_name, mode_of, negative_prompt_in
+from .text import parse, read_text
 
 
 @dataclass(frozen=True)
@@ -22,42 +19,6 @@ class Invalid:
 
     name: str
     message: str
-
-
-def read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    fields: dict[Any, Any] = {}
-    for name, value in pairs:
-        if name in fields:
-            raise ValueError(f"{name} is given twice")
-        fields[name] = value
-    return fields
-
-
-class _YamlLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        _unique([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
-        return super().construct_mapping(node, deep)
-
-
-def parse(text: str, where: str, is_yaml: bool = False) -> dict[str, Any]:
-    try:
-        fields = yaml.load(text, _YamlLoader) if is_yaml else json.loads(text, object_pairs_hook=_unique)
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{where}: {error}") from None
-    if not isinstance(fields, dict):
-        raise InputError(f"{where}: expected an object of fields, found {type(fields).__name__}")
-    return fields
 
 
 def _paths(patterns: Sequence[str | Path]) -> list[Path]:
@@ -89,13 +50,28 @@ def _records(path: Path) -> Iterator[tuple[str, str, dict[str, Any]]]:
 
 
 def _layer(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """The fields that are set, with the prompt file read."""
+    """The fields that are set, with paths made absolute and the prompt files read."""
     layer = {name: value for name, value in fields.items() if value is not None}
-    if isinstance(layer.get("prompt_path"), str | Path):
-        layer["prompt_path"] = (folder / Path(layer["prompt_path"]).expanduser()).absolute()
-        if "prompt" not in layer:
-            layer["prompt"] = read_text(layer["prompt_path"]).strip()
+    for name in ("prompt_path", "negative_prompt_file", "defaults_file", *MEDIA_FIELDS):
+        if isinstance(layer.get(name), str | Path) and not (name in MEDIA_FIELDS and "://" in str(layer[name])):
+            layer[name] = (folder / Path(layer[name]).expanduser()).absolute()
+    if isinstance(layer.get("prompt_path"), Path) and "prompt" not in layer:
+        layer["prompt"] = read_text(layer["prompt_path"]).strip()
+    if isinstance(path := layer.get("negative_prompt_file"), Path):
+        del layer["negative_prompt_file"]
+        # A copy of upstream's defaults names its own file, which need not have been copied with it.
+        path = NEGATIVE_PROMPT_FILE if path.name == NEGATIVE_PROMPT_FILE.name and not path.exists() else path
+        layer.setdefault("negative_prompt", negative_prompt_in(path))
     return layer
+
+
+def _sample(fields: dict[str, Any]) -> Sample:
+    if not isinstance(path := fields.get("defaults_file"), Path):
+        return Sample.model_validate(fields)
+    del fields["defaults_file"]
+    defaults = _layer(parse(read_text(path), str(path)), path.parent)
+    defaults.pop("model_mode", None)  # As upstream has it, the sample alone decides its mode.
+    return Sample.model_validate(defaults | {"model_mode": mode_of(fields)} | fields)
 
 
 def load_samples(
@@ -105,13 +81,14 @@ def load_samples(
     overrides = _layer(flags or {}, Path.cwd())
     records = [(path.parent, *record) for path in _paths(patterns) for record in _records(path)]
     if not patterns:
-        if "prompt" not in overrides:
+        if not overrides.keys() & {"prompt", "vision_path"}:
             raise InputError("give sample files with -i, or a --prompt")
-        records = [(Path.cwd(), "flags", "sample", {"model_mode": "text2image"})]
+        moves = overrides.keys() & {"vision_path", "num_frames", "enable_sound"}
+        records = [(Path.cwd(), "flags", "sample", {} if moves else {"model_mode": "text2image"})]
     samples, invalid = [], []
     for folder, where, name, fields in records:
         try:
-            samples.append(Sample.model_validate({"name": name, **_layer(fields, folder), **overrides}))
+            samples.append(_sample({"name": name, **_layer(fields, folder), **overrides}))
         except (ValidationError, InputError) as error:
             message = f"{where}: {explain(error) if isinstance(error, ValidationError) else error}"
             if not skip_invalid:

@@ -1,55 +1,134 @@
 """One request, with upstream's field names and defaults."""
 
 import difflib
+import json
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from string import Formatter
 from typing import Annotated, Any, Literal, get_args
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
-Mode = Literal["text2image", "reasoner"]
-Resolution = Annotated[Literal["256", "480", "704", "720", "768"], BeforeValidator(str)]
-AspectRatio = Literal["1,1", "4,3", "3,4", "16,9", "9,16"]
-MAX_SEED = 2**32 - 1
+from .actions import DOMAINS, FRAMINGS
+from .sizes import FRAMES_PER_LATENT, AspectRatio, Tier
+from .text import parse, read_text
 
-_LANDSCAPES = {  # (width, height) at 1:1, 4:3 and 16:9
-    "256": ((256, 256), (320, 256), (320, 192)),
-    "480": ((640, 640), (736, 544), (832, 480)),
-    "704": ((960, 960), (1088, 832), (1280, 704)),
-    "720": ((960, 960), (1104, 832), (1280, 720)),
-    "768": ((1024, 1024), (1184, 880), (1360, 768)),
+Mode = Literal[
+    "text2image",
+    "image2image",
+    "text2video",
+    "image2video",
+    "video2video",
+    "audio_image2video",
+    "forward_dynamics",
+    "inverse_dynamics",
+    "wam",
+    "reasoner",
+]
+Resolution = Annotated[Tier, BeforeValidator(str)]
+Media = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+MAX_SEED, MAX_FRAMES = 2**32 - 1, 2001
+
+ACTION_MODES = ("forward_dynamics", "inverse_dynamics", "wam")
+VIDEO_MODES = ("text2video", "image2video", "video2video", "audio_image2video")
+MEDIA_FIELDS = ("vision_path", "sound_path", "action_path")
+SUFFIXES = {"image": (".png", ".jpg", ".jpeg", ".webp"), "video": (".mp4", ".mov", ".mkv", ".webm")}
+NEGATIVE_PROMPT_FILE = Path(__file__).with_name("data") / "neg_prompts.json"
+
+_TAKES = {  # What `vision_path` may be.
+    **dict.fromkeys(("text2image", "text2video"), ("text",)),
+    **dict.fromkeys(("image2image", "image2video", "audio_image2video"), ("image",)),
+    **dict.fromkeys(("video2video", "inverse_dynamics"), ("video",)),
+    **dict.fromkeys(("forward_dynamics", "wam"), ("image", "video")),
+    "reasoner": ("text", "image", "video"),
 }
-_OTHER_MODES = """
-    image2image text2video image2video video2video audio_image2video forward_dynamics inverse_dynamics wam
-""".split()
-OTHER_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("vision_path", "sound_path", "action_path", "defaults_file", "tensors_file", "pickle_file")),
-    **dict.fromkeys(("edge", "blur", "depth", "seg", "wsm", "video_fps", "raw_action_dim", "negative_prompt_file")),
-    **dict.fromkeys(("enable_sound", "prompt_upsampling", "autoregressive"), False),
-    "model": "",
-    "domain_name": "",
-    "sigma_max": 80,
-    "video_save_quality": 10,
-    "image_size": 256,
-    "action_chunk_size": 16,
-    "view_point": "ego_view",
-    "condition_video_keep": "first",
-    "condition_frame_indexes_vision": [],
+UNSUPPORTED: dict[str, dict[str, Any]] = {  # Upstream's fields, each with the one value that asks for nothing.
+    "transfer": {
+        **dict.fromkeys(("edge", "blur", "depth", "seg", "wsm", "control_guidance_interval")),
+        **dict.fromkeys(("show_control_condition", "show_input"), False),
+        **dict.fromkeys(("share_vision_temporal_positions", "emphasize_control_in_prompt"), True),
+        "control_guidance": 1,
+        "num_video_frames_per_chunk": 93,
+        "num_conditional_frames": 1,
+        "num_first_chunk_conditional_frames": 0,
+        "max_frames": 5000,
+    },
+    "prompt upsampling": {
+        **dict.fromkeys(("prompt_upsampling", "native_prompt_upsampling"), False),
+        "prompt_upsampler_max_tokens": 20000,
+        "prompt_upsampler_temperature": 0.7,
+        "prompt_upsampler_top_p": 0.8,
+        "prompt_upsampler_top_k": 20,
+        "prompt_upsampler_repetition_penalty": 1,
+        "prompt_upsampler_presence_penalty": 1.5,
+        "prompt_upsampler_seed": 3407,
+    },
+    "the EDM sampler": {"sigma_max": 80},
+    "autoregressive generation": {"autoregressive": False},
+    "a ready-made batch": dict.fromkeys(("tensors_file", "pickle_file")),
+    "routing between models": {"model": ""},
 }
-"""Upstream's fields for what is not implemented, each with the one value that asks for nothing."""
 
 
 def is_folder_name(name: object) -> bool:
-    if not isinstance(name, str) or not name.strip(". ") or name in ("console.log", "debug.log"):
+    if not isinstance(name, str) or not name.strip(". ") or name in ("console.log", "debug.log", "benchmark.json"):
         return False
     return name.isprintable() and not any(c in name for c in "/\\:") and len(name.encode()) <= 200
+
+
+def suffix_of(media: str) -> str:
+    return Path(urlsplit(media).path if "://" in media else media).suffix.lower()
+
+
+def kind_of(vision_path: str | None) -> str:
+    """text, image or video."""
+    if vision_path is None:
+        return "text"
+    for kind, suffixes in SUFFIXES.items():
+        if suffix_of(vision_path) in suffixes:
+            return kind
+    raise ValueError(f"vision_path must end in one of {' '.join(SUFFIXES['image'] + SUFFIXES['video'])}")
+
+
+def mode_of(fields: Mapping[str, Any]) -> Any:
+    if "model_mode" in fields:
+        return fields["model_mode"]
+    try:
+        source = kind_of(str(fields["vision_path"]) if "vision_path" in fields else None)
+    except ValueError:
+        source = "image"  # Validation then names the fault.
+    return f"{source}2{'image' if str(fields.get('num_frames')) == '1' else 'video'}"
+
+
+def negative_prompt_in(path: Path) -> str:
+    return json.dumps(parse(read_text(path), str(path))) if path.suffix.lower() == ".json" else read_text(path).strip()
+
+
+@cache
+def mode_defaults(mode: Mode) -> dict[str, Any]:
+    """Where a mode's defaults differ from those of text2image, which the fields declare."""
+    clip = {"shift": 10.0, "aspect_ratio": "16,9", "num_frames": 189}
+    clip["resolution_template"] = "This video is of {height}x{width} resolution."
+    if mode in VIDEO_MODES:
+        return clip | {
+            "num_steps": 35,
+            "guidance": 6.0,
+            "negative_prompt": negative_prompt_in(NEGATIVE_PROMPT_FILE),
+            "condition_frame_indexes_vision": {"text2video": (), "video2video": (0, 1)}.get(mode, (0,)),
+            "enable_sound": mode == "audio_image2video",
+        }
+    if mode in ACTION_MODES:
+        return clip | {"num_steps": 30, "guidance": 1.0}
+    return {"num_steps": 35, "guidance": 6.0, "shift": 5.0, "aspect_ratio": None} if mode == "image2image" else {}
 
 
 class Sample(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
     name: str = "sample"
-    model_mode: Mode = Field(description="text2image or reasoner")
+    model_mode: Mode = Field(description="by default, implied by vision_path and num_frames")
     extra: dict[str, Any] = {}
     seed: int | None = Field(default=None, ge=0, le=MAX_SEED, description="drawn, printed and recorded if not given")
     num_outputs: int = Field(default=1, ge=1, le=10_000, description="output i uses seed + i")
@@ -69,13 +148,28 @@ class Sample(BaseModel):
     guidance_interval: tuple[float, float] | None = Field(default=None, description="guide while low < timestep < high")
     normalize_cfg: bool = Field(default=False, description="cap the guided velocity at the conditional one's norm")
     shift: float = Field(default=3.0, ge=0.01, le=100, description="bends the noise schedule towards high noise")
+
+    vision_path: Media | None = Field(default=None, description="an image or a video: a path or an http(s) URL")
     resolution: Resolution | None = Field(
-        default=None, description="256, 480, 704, 720 or 768; by default the checkpoint's"
+        default=None, description="64, 256, 480, 704, 720 or 768; by default the checkpoint's"
     )
-    aspect_ratio: AspectRatio = Field(default="1,1", description="1,1 or 4,3 or 3,4 or 16,9 or 9,16")
-    fps: int = Field(default=24, ge=1)
-    num_frames: int = Field(default=1, ge=1)
+    aspect_ratio: AspectRatio | None = Field(default="1,1", description="1,1 or 4,3 or 3,4 or 16,9 or 9,16")
+    fps: int = Field(default=24, ge=1, le=1000)
+    num_frames: int = Field(default=1, ge=1, le=MAX_FRAMES, description="rounded up to 4n + 1")
+    condition_frame_indexes_vision: tuple[NonNegativeInt, ...] = Field(default=(), description="clean latent frames")
+    condition_video_keep: Literal["first", "last"] = Field(default="first", description="the end of the video to use")
     image_save_quality: int = Field(default=95, ge=0, le=100, description="JPEG quality")
+    video_save_quality: int = Field(default=10, ge=0, le=10, description="H.264 quality")
+
+    enable_sound: bool = Field(default=False, description="give the video a sound track")
+    sound_path: Media | None = Field(default=None, description="the sound track to follow")
+
+    action_path: Media | None = Field(default=None, description="a JSON array of steps, for forward_dynamics")
+    domain_name: str = Field(default="", description="the embodiment, such as av or bridge_orig_lerobot")
+    image_size: Resolution = Field(default="256", description="the resolution of the action modes")
+    action_chunk_size: int = Field(default=16, ge=1, lt=MAX_FRAMES, description="steps; the clip has one frame more")
+    view_point: str = "ego_view"
+    raw_action_dim: int | None = Field(default=None, ge=1, description="if given, it must be the action's width")
 
     max_new_tokens: int = Field(default=1024, ge=1, description="the reasoner's limit")
     do_sample: bool = Field(default=False, description="sample tokens instead of taking the likeliest")
@@ -84,6 +178,7 @@ class Sample(BaseModel):
     top_p: float | None = Field(default=None, gt=0, le=1)
     repetition_penalty: float = Field(default=1.0, gt=0)
     presence_penalty: float = 0.0
+    video_fps: float = Field(default=2.0, gt=0, le=1000, description="frames a second that the reasoner sees")
 
     @model_validator(mode="before")
     @classmethod
@@ -91,17 +186,24 @@ class Sample(BaseModel):
         if not isinstance(given, dict):
             return given
         fields = {name: value for name, value in given.items() if value is not None}
-        mode = fields.setdefault("model_mode", "text2image" if str(fields.get("num_frames")) == "1" else "text2video")
-        if mode in _OTHER_MODES:
-            origin = "" if given.get("model_mode") else " (implied, as model_mode is not set and num_frames is not 1)"
-            raise ValueError(f"model_mode {mode}{origin} is not supported; choose from {', '.join(get_args(Mode))}")
+        fields["model_mode"] = mode_of(fields)
+        if fields["model_mode"] not in get_args(Mode):
+            raise ValueError(f"model_mode {fields['model_mode']} is not supported; choose from {', '.join(_TAKES)}")
         for name in [name for name in fields if name not in cls.model_fields]:
-            if name not in OTHER_FIELDS:
-                near = difflib.get_close_matches(str(name), cls.model_fields, n=1)
-                raise ValueError(f"{name} is not a supported field" + (f"; did you mean {near[0]}?" if near else ""))
-            if fields.pop(name) != OTHER_FIELDS[name]:
-                raise ValueError(f"{name} is not supported: only text2image and the text reasoner are implemented")
+            feature = next((feature for feature, idle in UNSUPPORTED.items() if name in idle), None)
+            if feature is None:
+                raise ValueError(f"{name} is not a supported field{_suggestion(name, cls.model_fields)}")
+            if fields.pop(name) != UNSUPPORTED[feature][name]:
+                raise ValueError(f"{name} is not supported: {feature} is not implemented")
         return fields
+
+    def model_post_init(self, _: Any) -> None:
+        """The mode's defaults do not count as set, so that a checkpoint's own can still replace them."""
+        vars(self).update({k: v for k, v in mode_defaults(self.model_mode).items() if k not in self.model_fields_set})
+        vars(self)["num_frames"] += (1 - self.num_frames) % FRAMES_PER_LATENT
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Sample":
+        return Sample.model_validate({**defaults, **{name: getattr(self, name) for name in self.model_fields_set}})
 
     @field_validator("name")
     @classmethod
@@ -128,22 +230,80 @@ class Sample(BaseModel):
         template.format(**values)
         return template
 
+    @field_validator(*MEDIA_FIELDS)
+    @classmethod
+    def _reachable(cls, media: str) -> str:
+        if "://" in media and urlsplit(media).scheme not in ("http", "https"):
+            raise ValueError(f"{urlsplit(media).scheme}:// is not supported; give a path or an http(s) URL")
+        if "://" not in media and not Path(media).is_file():
+            raise ValueError(f"there is no file {media}")
+        return media
+
+    @field_validator("domain_name", "view_point")
+    @classmethod
+    def _listed(cls, name: str, info: Any) -> str:
+        name, known = name.strip().lower(), [*DOMAINS, ""] if info.field_name == "domain_name" else FRAMINGS
+        if name not in known:
+            raise ValueError(f"{name!r} is not one of {', '.join(filter(None, known))}{_suggestion(name, known)}")
+        return name
+
     @model_validator(mode="after")
     def _consistent(self) -> "Sample":
         if self.model_mode == "reasoner" and not self.prompt.strip():
             raise ValueError("the reasoner needs a prompt that is not blank")
-        if self.model_mode == "text2image" and self.num_frames != 1:
-            raise ValueError(f"text2image makes one frame, but num_frames is {self.num_frames}")
         if self.guidance_interval and not 0 <= self.guidance_interval[0] < self.guidance_interval[1] <= 1000:
             raise ValueError("guidance_interval must be [low, high] with 0 <= low < high <= 1000")
         if self.seed is not None and self.seed + self.num_outputs - 1 > MAX_SEED:
             raise ValueError(f"seed + num_outputs - 1 must be at most {MAX_SEED}")
         return self
 
+    @model_validator(mode="after")
+    def _has_what_the_mode_needs(self) -> "Sample":
+        mode, takes = self.model_mode, _TAKES[self.model_mode]
+        if kind_of(self.vision_path) not in takes:
+            wanted = "no vision_path" if takes == ("text",) else f"a vision_path with one {' or '.join(takes)}"
+            raise ValueError(f"{mode} takes {wanted}")
+        if mode.endswith("2image") and self.num_frames != 1:
+            raise ValueError(f"{mode} makes one frame, so num_frames must be 1")
+        if mode in VIDEO_MODES:
+            clean, latents = self.condition_frame_indexes_vision, (self.num_frames - 1) // FRAMES_PER_LATENT + 1
+            if bool(clean) != bool(self.vision_path) or not set(clean) < set(range(latents)):
+                raise ValueError(
+                    f"{mode} cannot take condition_frame_indexes_vision {list(clean)} with num_frames "
+                    f"{self.num_frames}, which makes {latents} latent frames"
+                )
+            if self.resolution == "768" and self.num_frames > 1:
+                raise ValueError("resolution 768 is for images only")
+        if self.enable_sound and (mode not in VIDEO_MODES or self.num_frames == 1):
+            raise ValueError(f"enable_sound needs several frames, in one of {', '.join(VIDEO_MODES)}")
+        if self.sound_path and not self.enable_sound:
+            raise ValueError("sound_path needs enable_sound")
+        if mode == "audio_image2video" and not self.sound_path:
+            raise ValueError(f"{mode} needs a sound_path")
+        if mode in ACTION_MODES:
+            self._check_action()
+        elif self.action_path:
+            raise ValueError(f"{mode} takes no action_path")
+        return self
+
+    def _check_action(self) -> None:
+        if not self.domain_name:
+            raise ValueError(f"{self.model_mode} needs a domain_name")
+        width = DOMAINS[self.domain_name].width
+        if self.model_mode == "forward_dynamics" and not self.action_path:
+            raise ValueError("forward_dynamics needs an action_path")
+        if self.model_mode != "forward_dynamics" and width is None:
+            raise ValueError(f"{self.domain_name} has no fixed action width, so it works in forward_dynamics only")
+        if width and self.raw_action_dim not in (None, width):
+            raise ValueError(f"raw_action_dim is {self.raw_action_dim}, but {self.domain_name} has width {width}")
+
     @property
-    def size(self) -> tuple[int, int]:
-        """(height, width) in pixels. The plan fills in the resolution."""
-        assert self.resolution is not None
-        across, down = map(int, self.aspect_ratio.split(","))
-        long, short = _LANDSCAPES[self.resolution][(1, 4, 16).index(max(across, down))]
-        return (short, long) if across >= down else (long, short)
+    def media(self) -> dict[str, str]:
+        """The files that are read. Upstream's samples also name actions in the modes that predict them."""
+        unread = None if self.model_mode == "forward_dynamics" else "action_path"
+        return {name: getattr(self, name) for name in MEDIA_FIELDS if getattr(self, name) and name != unread}
+
+
+def _suggestion(name: object, known: Any) -> str:
+    near = difflib.get_close_matches(str(name), known, n=1)
+    return f"; did you mean {near[0]}?" if near else ""

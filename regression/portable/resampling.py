@@ -84,6 +84,17 @@ def _adaptive(size: int, target: int) -> Taps:
     return _box(start, stop, stop - start)
 
 
+def _resample_bytes(x: Tensor, axes: Sequence[Taps]) -> Tensor:
+    """As torch resizes uint8 images: 16-bit fixed-point weights, and a rounding after each axis from the last."""
+    for dim, (index, weight) in reversed([*enumerate(axes, x.ndim - len(axes))]):
+        bits = next((bits for bits in range(22) if float(weight.max()) * 2 ** (bits + 1) + 0.5 >= 1 << 15), 22)
+        fixed = ((weight.abs() * 2**bits + 0.5).floor() * weight.sign()).to(x.device, torch.int32)
+        index, fixed = index.to(x.device), fixed.view(*fixed.shape, *[1] * (x.ndim - 1 - dim))
+        terms = (x.index_select(dim, i) * w for i, w in zip(index.T, fixed.transpose(0, 1), strict=True))
+        x = (sum(terms, torch.tensor(1 << bits - 1, dtype=torch.int32)) >> bits).clamp(0, 255).to(torch.uint8)
+    return x
+
+
 def _resample(x: Tensor, axes: Sequence[Taps]) -> Tensor:
     if not x.is_floating_point():
         raise UnsupportedOp(f"resampling {x.dtype} values; convert them to float32 first")
@@ -122,7 +133,7 @@ def _upsampling(name: str, taps: Callable[..., Taps], nearest: bool = False) -> 
     @rule(name)
     def forward(x: Tensor, targets: Sequence[int], *settings: object) -> Tensor:
         if not nearest:
-            return _resample(x, axes(x.shape, targets, settings))
+            return (_resample_bytes if x.dtype is torch.uint8 else _resample)(x, axes(x.shape, targets, settings))
         if all(m in (n, 2 * n) for n, m in zip(x.shape[2:], targets, strict=True)) and {*settings} <= {None, 1, 2}:
             return getattr(aten, name).default(x, targets, *settings)  # No kernel can round these positions wrongly.
         for dim, (index, _) in enumerate(axes(x.shape, targets, settings), 2):

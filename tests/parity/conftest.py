@@ -80,12 +80,14 @@ def make_reasoner(family):
     rope = {"rope_type": "default", "rope_theta": THETA[family], "mrope_section": SECTIONS}
     text = SIZES | FAMILY[family] | {"rope_parameters": rope, "pad_token_id": None}
     vision = {"hidden_size": 16, "intermediate_size": 16}
+    pads = tokenizer().convert_tokens_to_ids(["<|image_pad|>", "<|video_pad|>"])
+    shared = {"text_config": text, "image_token_id": pads[0], "video_token_id": pads[1]}
     if family == "edge":
         vision |= {"num_hidden_layers": 1, "num_attention_heads": 2}
-        config = transformers.Cosmos3EdgeConfig(text_config=text, vision_config=vision, projector_hidden_size=16)
+        config = transformers.Cosmos3EdgeConfig(vision_config=vision, projector_hidden_size=16, **shared)
         return stir(transformers.Cosmos3EdgeForConditionalGeneration(config))
-    vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "deepstack_visual_indexes": [0]}
-    config = transformers.Cosmos3OmniConfig(text_config=text, vision_config=vision)
+    vision |= {"depth": 3, "num_heads": 2, "out_hidden_size": 48, "deepstack_visual_indexes": [0, 2]}
+    config = transformers.Cosmos3OmniConfig(vision_config=vision, **shared)
     return stir(transformers.Cosmos3OmniForConditionalGeneration(config))
 
 

@@ -6,7 +6,7 @@ from diffusers import Cosmos3OmniPipeline, UniPCMultistepScheduler
 from cosmos_ref.checkpoint.source import EMBEDDED
 from cosmos_ref.generate import unipc
 from tests.parity.conftest import make_pipeline
-from tests.support import FAMILIES, engine_for, image, relative_error, run
+from tests.support import FAMILIES, engine_for, image, relative_error, run, solve
 
 
 def oracle(pipeline, height, width, steps=4, guidance=4.0, output_type="latent"):
@@ -90,4 +90,4 @@ def test_sampler_matches_at_200_steps():
     x = start = torch.linspace(-1, 1, 6)[None]
     for timestep in scheduler.timesteps:
         x = scheduler.step(velocity(x, timestep), timestep, x).prev_sample
-    assert relative_error(unipc.sample(velocity, start, unipc.make_schedule(200, 10)), x) < 1e-5
+    assert relative_error(solve(unipc.steps(start, unipc.make_schedule(200, 10)), velocity), x) < 1e-5

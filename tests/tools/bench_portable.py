@@ -10,7 +10,6 @@ import torch
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cosmos_ref.generate.reasoner import decode
 from cosmos_ref.model.attention import Branch
 from cosmos_ref.model.config import EDGE
 from cosmos_ref.model.network import Cosmos3
@@ -19,7 +18,7 @@ from cosmos_ref.parts import Parts
 from cosmos_ref.samples.files import load_samples
 from regression import portable
 from regression.environment import environment
-from tests.support import DATA, engine_for, image, question
+from tests.support import DATA, decoded, engine_for, image, question
 
 KINDS = ("native", "portable", "passthrough")
 
@@ -45,8 +44,8 @@ def edge_width(device):
 
     def denoise():
         branch = Branch(model.encode_text(ids[:30]), model.rope(text_positions(400)))
-        for step in range(4):
-            model(patches, torch.full((1,), step, device=device), [branch])
+        for _ in range(4):
+            model.vision.proj_out(model(model.vision.proj_in(patches), [branch]))
 
     def timed(work):
         def run(numerics):
@@ -57,7 +56,7 @@ def edge_width(device):
 
     yield "Edge width: 4 denoising forwards of 400 tokens", 2, timed(denoise)
     yield "Edge width: a prompt of 512 tokens", 2, timed(lambda: model.encode_text(ids))
-    yield "Edge width: decoding 32 tokens", 2, timed(lambda: decode(model, question(max_new_tokens=32), [1], -1, int))
+    yield "Edge width: decoding 32 tokens", 2, timed(lambda: decoded(model, question(max_new_tokens=32), [1]))
 
 
 def embedded(device):

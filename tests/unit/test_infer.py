@@ -70,7 +70,7 @@ def test_flags_reach_the_model(tmp_path, monkeypatch):
     from cosmos_ref.model.network import Cosmos3
 
     seen, forward = [], Cosmos3.forward
-    monkeypatch.setattr(Cosmos3, "forward", lambda model, *args: seen.append(len(args[2])) or forward(model, *args))
+    monkeypatch.setattr(Cosmos3, "forward", lambda model, *args: seen.append(len(args[1])) or forward(model, *args))
     assert infer(tmp_path, "--prompt", "x", "--use-batched-cfg", "--guidance-interval", 900, 1000) == 0
     assert seen == [2, 1]
     assert infer(tmp_path, "--prompt", "x", "--normalize-cfg", "False", "--dtype", "float32") == 0
@@ -88,7 +88,14 @@ def test_flags_reach_the_model(tmp_path, monkeypatch):
         (["--prompt", "x", "--checkpoint-path", DATA], "neither a DCP"),
         (["--prompt", "x", "--device", "tpu"], "cuda:N"),
         (["--prompt", "x", "--dtype", "int8"], "dtype"),
-        (["--prompt", "x", "--sampler", "edm", "--diffusion-cache"], "not supported: --diffusion-cache, --sampler edm"),
+        (
+            ["--prompt", "x", "--sampler", "edm", "--prompt-upsampling"],
+            "not supported: --sampler edm, --prompt-upsampling",
+        ),
+        (["--prompt", "x", "--quantization-method", "nvfp4"], "not supported: --quantization-method"),
+        (["--prompt", "x", "--num-iterations", "2"], "needs benchmark"),
+        (["--prompt", "x", "--diffusion-cache-thresh", "0.1"], "need diffusion_cache"),
+        (["--prompt", "x", "--enable-sound", "--checkpoint-path", "tiny-edge"], "no sound heads"),
         (["--prompt", "x", "--cfgp-size", "2"], "world size"),
         (["--prompt", "x", "--model-mode", "reasoner", "--max-new-tokens", "999999"], "the limit is 131072"),
     ],

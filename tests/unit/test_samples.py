@@ -4,10 +4,11 @@ import pytest
 
 from cosmos_ref.errors import InputError
 from cosmos_ref.samples.files import load_samples
-from cosmos_ref.samples.prompts import negative_prompt, positive_prompt
+from cosmos_ref.samples.prompts import canvas_of, negative_prompt, positive_prompt
 from tests.support import image
 
 T2I = '{"model_mode": "text2image", "prompt": "café"'
+WAM = '{"model_mode": "wam", "vision_path": "https://example.invalid/a.mp4"'
 
 
 def load(tmp_path, text, name="one.json", **flags):
@@ -51,9 +52,25 @@ def test_names_order_globs_and_precedence(tmp_path):
         (T2I + ', "prompt": "again"}', "prompt is given twice"),
         (T2I + ', "pickle_file": "x.pkl"}', "pickle_file is not supported"),
         (T2I + ', "resolution_template": "{height.__class__}"}', "resolution_template"),
-        ('{"prompt": "a"}', "text2video .implied"),
+        (T2I + ', "edge": {}}', "transfer is not implemented"),
+        (T2I + ', "prompt_upsampling": true}', "upsampling is not implemented"),
+        (T2I + ', "enable_sound": true}', "several frames"),
+        (T2I + ', "vision_path": "https://example.invalid/a.png"}', "takes no vision_path"),
+        ('{"vision_path": "https://example.invalid/a.mp4", "num_frames": 1}', "video2image is not supported"),
+        ('{"vision_path": "https://example.invalid/a.mp4", "num_frames": 5}', "makes 2 latent frames"),
+        ('{"vision_path": "https://example.invalid/a.gif"}', "must end in"),
+        ('{"vision_path": "s3://bucket/a.png"}', "s3:// is not supported"),
+        ('{"sound_path": "https://example.invalid/a.wav"}', "needs enable_sound"),
+        ('{"resolution": 768}', "images only"),
+        ('{"num_frames": 99999}', "num_frames"),
+        (WAM + "}", "needs a domain_name"),
+        (WAM + ', "domain_name": "push"}', "did you mean pusht"),
+        (WAM + ', "domain_name": "no_action"}', "is not one of"),
+        (WAM + ', "domain_name": "libero"}', "forward_dynamics only"),
+        (WAM + ', "domain_name": " AV", "raw_action_dim": 3}', "av has width 9"),
+        (WAM + ', "domain_name": "av", "view_point": "ego"}', "view_point"),
         ('{"model_mode": "reasoner", "prompt": " "}', "not blank"),
-        ('{"model_mode": "reasoner", "prompt": "a", "vision_path": "a.png"}', "vision_path is not supported"),
+        ('{"model_mode": "reasoner", "prompt": "a", "vision_path": "a.png"}', r"no file .*a\.png"),
         ("[1]", "expected an object"),
         ("{", "line 1"),
         pytest.param("[" * 100_000, "recursion", id="nested"),
@@ -79,21 +96,22 @@ def test_other_bad_input(tmp_path):
     [("480", "1,1", (640, 640)), ("480", "16,9", (480, 832)), ("768", "3,4", (1184, 880)), ("256", "9,16", (320, 192))],
 )
 def test_sizes(resolution, aspect_ratio, size):
-    assert image(resolution=resolution, aspect_ratio=aspect_ratio).size == size
+    assert canvas_of(image(resolution=resolution, aspect_ratio=aspect_ratio)).size == size
 
 
 def test_prompts():
     def sample(**fields):
-        return image(resolution="480", aspect_ratio="16,9", **fields)
+        made = image(resolution="480", aspect_ratio="16,9", **fields)
+        return made, canvas_of(made)
 
     size = "This image is of 480x832 resolution."
-    assert positive_prompt(sample(prompt=" a cat... ")) == f"a cat. {size}"
-    assert positive_prompt(sample(prompt="")) == f". {size}"
-    assert positive_prompt(sample(prompt='{"resolution": 1, "fps": 3, "a": "é"}')) == json.dumps(
+    assert positive_prompt(*sample(prompt=" a cat... ")) == f"a cat. {size}"
+    assert positive_prompt(*sample(prompt="")) == f". {size}"
+    assert positive_prompt(*sample(prompt='{"resolution": 1, "fps": 3, "a": "é"}')) == json.dumps(
         {"resolution": {"H": 480, "W": 832}, "a": "é", "aspect_ratio": "16,9"}
     )
-    assert negative_prompt(sample()) == size
-    assert negative_prompt(sample(negative_prompt="dull", negative_prompt_keep_metadata=False)) == "dull"
-    assert negative_prompt(sample(negative_metadata_mode="inverse")) == (
+    assert negative_prompt(*sample()) == size
+    assert negative_prompt(*sample(negative_prompt="dull", negative_prompt_keep_metadata=False)) == "dull"
+    assert negative_prompt(*sample(negative_metadata_mode="inverse")) == (
         "The video is not 0.0 seconds long and is not of 24 FPS. This video is not of 480x832 resolution."
     )

@@ -6,16 +6,16 @@ import torch
 from cosmos_ref.generate import unipc
 from cosmos_ref.generate.diffusion import initial_noise
 from cosmos_ref.generate.guidance import Guidance
-from cosmos_ref.generate.reasoner import decode, penalise, probabilities
+from cosmos_ref.generate.reasoner import penalise, probabilities
 from regression import digest
-from tests.support import DATA, engine_for, image, question, run
+from tests.support import DATA, decoded, engine_for, image, question, run, solve
 
 
 @pytest.mark.parametrize("case", json.loads((DATA / "unipc_vectors.json").read_text()), ids=lambda case: case["steps"])
 def test_unipc_matches_upstreams_vectors(case):
     schedule = unipc.make_schedule(case["steps"], case["shift"])
     assert (schedule.timesteps, schedule.sigmas) == (case["timesteps"], case["sigmas"])
-    x = unipc.sample(lambda x, t: torch.sin(3 * x) + t / 1000, torch.linspace(-1, 1, 6), schedule)
+    x = solve(unipc.steps(torch.linspace(-1, 1, 6), schedule), lambda x, t: torch.sin(3 * x) + t / 1000)
     assert x.tolist() == pytest.approx(case["x_final"], abs=1e-6)
 
 
@@ -35,7 +35,7 @@ def test_unipc_solves_a_known_flow_when_timesteps_repeat(steps, shift):
 
     start = torch.tensor([-1.0, 0.3, 2.0])
     expected = start * s / variance(schedule.sigmas[0]) ** 0.5
-    assert unipc.sample(velocity, start, schedule).tolist() == pytest.approx(expected.tolist(), rel=0.03)
+    assert solve(unipc.steps(start, schedule), velocity).tolist() == pytest.approx(expected.tolist(), rel=0.03)
 
 
 def test_noise_is_upstreams_stream():
@@ -73,9 +73,9 @@ def test_top_k_keeps_ties_and_top_p_keeps_the_token_that_crosses():
 def test_decoding_stops_at_eos():
     model = engine_for([question()]).model
     with torch.inference_mode():
-        tokens = decode(model, question(), [1, 2, 3], -1, lambda: None)
+        tokens = decoded(model, question(), [1, 2, 3])
         assert len(tokens) == 16
-        assert decode(model, question(), [1, 2, 3], tokens[5], lambda: None) == tokens[: tokens.index(tokens[5]) + 1]
+        assert decoded(model, question(), [1, 2, 3], tokens[5]) == tokens[: tokens.index(tokens[5]) + 1]
 
 
 @pytest.mark.parametrize("numerics", ["native", "portable"])

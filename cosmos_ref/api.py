@@ -1,0 +1,57 @@
+"""What the command line does, from Python."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from .checkpoint.source import find_checkpoint
+from .engine import Engine
+from .errors import InputError
+from .outputs import write_skip
+from .parts import DESCRIPTIONS
+from .plan import Plan, check_names, make_plan, with_seeds
+from .runner import Runner, log_files
+from .samples.download import with_local_media
+from .samples.files import Invalid
+from .samples.schema import Sample
+from .settings import Settings
+
+log = logging.getLogger("cosmos_ref")
+
+
+def _plan(samples: Sequence[Sample], settings: Settings) -> Plan:
+    checkpoint = find_checkpoint(settings.checkpoint_path, settings.config_file)
+    return make_plan(with_seeds(samples), settings, checkpoint, int(os.environ.get("WORLD_SIZE") or 1))
+
+
+def load(settings: Settings | None = None, samples: Sequence[Sample] = ()) -> Engine:
+    """A model that runs samples in memory. Given the `samples` to come, it leaves out what they do not need."""
+    return Engine(_plan(samples, settings or Settings()))
+
+
+def infer(
+    samples: Sequence[Sample],
+    output_dir: str | os.PathLike[str],
+    settings: Settings | None = None,
+    skipped: Sequence[Invalid] = (),
+) -> bool:
+    """Write each sample's folder under `output_dir`. Returns whether all succeeded; bad input raises `InputError`."""
+    output_dir = Path(output_dir).expanduser()
+    check_names([sample.name for sample in samples] + [invalid.name for invalid in skipped])
+    plan = _plan(samples, settings or Settings())
+    skipped = [*skipped, *plan.skipped]
+    if not plan.samples:
+        raise InputError("\n".join(["there is no sample to run", *(invalid.message for invalid in skipped)]))
+    output_dir.mkdir(parents=True, exist_ok=True)
+    with log_files(output_dir):
+        plan = replace(plan, samples=tuple(with_local_media(s, output_dir / s.name / "inputs") for s in plan.samples))
+        left_out = ", ".join(DESCRIPTIONS[flag] for flag in plan.parts.dropped)
+        log.info("loading %s%s", plan.checkpoint.name, f" without: {left_out}" if left_out else "")
+        log.debug("settings: %s", plan.settings.model_dump_json())
+        engine = Engine(plan)
+        for invalid in skipped:
+            log.warning("skipped %s", invalid.message)
+            write_skip(output_dir / invalid.name, invalid.message)
+        return Runner(engine, output_dir).run(plan.batches())

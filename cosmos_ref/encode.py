@@ -1,0 +1,43 @@
+"""Pixels and sound to the bytes of a JPEG or an MP4."""
+
+import io
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+AAC_BIT_RATE = 256_000
+MAX_CRF = 51
+
+
+def _frame(pixels: Tensor, index: int) -> Tensor:
+    return (pixels[:, index] * 255).to(torch.uint8).permute(1, 2, 0).contiguous()
+
+
+def jpeg(pixels: Tensor, quality: int) -> bytes:
+    """`pixels` is [3, 1, height, width] in [0, 1]."""
+    buffer = io.BytesIO()
+    Image.fromarray(_frame(pixels, 0).numpy()).save(buffer, "JPEG", quality=quality)
+    return buffer.getvalue()
+
+
+def mp4(pixels: Tensor, fps: int, quality: int, sound: Tensor | None = None, rate: int = 0) -> bytes:
+    """H.264, with `sound` [channels, samples] as AAC. `quality` is from 0 to 10."""
+    import av
+
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format="mp4") as container:
+        # A rate factor of 0 would switch to a lossless profile, which browsers do not play.
+        video = container.add_stream("libx264", fps, {"crf": str(max(MAX_CRF * (10 - quality) // 10, 1))})
+        video.height, video.width = pixels.shape[2:]
+        video.pix_fmt = "yuv420p"
+        if sound is not None:
+            layout = ("mono", "stereo")[len(sound) - 1]
+            audio = container.add_stream("aac", rate, layout=layout, bit_rate=AAC_BIT_RATE)
+            track = av.AudioFrame.from_ndarray(sound.numpy(), format="fltp", layout=layout)
+            track.sample_rate, track.pts = rate, 0
+            container.mux([*audio.encode(track), *audio.encode(None)])
+        for index in range(pixels.shape[1]):
+            container.mux(video.encode(av.VideoFrame.from_ndarray(_frame(pixels, index).numpy(), format="rgb24")))
+        container.mux(video.encode(None))
+    return buffer.getvalue()

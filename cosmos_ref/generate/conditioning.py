@@ -1,0 +1,103 @@
+"""From a sample's media to the items that the generation tower sees."""
+
+import math
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from regression import stage
+
+from ..model.config import ModelConfig
+from ..model.sound import SoundTokenizer
+from ..model.vae import Vae
+from ..samples.actions import DOMAINS
+from ..samples.media import read_frames, read_sound
+from ..samples.prompts import Canvas
+from ..samples.schema import ACTION_MODES, Sample
+from ..samples.sizes import FRAMES_PER_LATENT, Size
+from .packing import Item
+
+
+def _resized(frames: np.ndarray, size: Size, mode: str) -> Tensor:
+    """float32 [frames, 3, height, width] from 0 to 255. One frame at a time, as the source may be large."""
+    each = (torch.from_numpy(frame).permute(2, 0, 1)[None].float() for frame in frames)
+    return torch.cat([x if x.shape[2:] == size else F.interpolate(x, size, mode=mode, antialias=True) for x in each])
+
+
+def cover(frames: np.ndarray, size: Size) -> Tensor:
+    """Scale until `size` is covered, and cut out the centre."""
+    (height, width), source = size, frames.shape[1:3]
+    scale = max(height / source[0], width / source[1])
+    x = _resized(frames, (math.ceil(scale * source[0]), math.ceil(scale * source[1])), "bilinear")
+    top, left = round((x.shape[2] - height) / 2), round((x.shape[3] - width) / 2)
+    return x[..., top : top + height, left : left + width]
+
+
+def fit(frames: np.ndarray, size: Size) -> tuple[Tensor, Size]:
+    """Shrink until it fits `size`, and pad at the bottom and right. Also returns the size without the padding."""
+    source = frames.shape[1:3]
+    scale = min(size[0] / source[0], size[1] / source[1], 1)
+    height, width = (max(int(scale * side + 0.5), 1) for side in source)
+    x = _resized(frames, (height, width), "bicubic").clamp(0, 255).round()
+    below, right = size[0] - height, size[1] - width
+    mode = "reflect" if below < height and right < width else "replicate"
+    return F.pad(x, (0, right, 0, below), mode), (height, width)
+
+
+def _pixels(sample: Sample, canvas: Canvas, count: int) -> tuple[Tensor, Size]:
+    assert sample.vision_path
+    is_video = sample.model_mode == "video2video"
+    frames = read_frames(sample.vision_path, count, sample.condition_video_keep if is_video else "first")
+    stage("media", frames)
+    if sample.model_mode in ACTION_MODES:
+        return fit(frames, canvas.size)
+    if not (sample.resolution and sample.aspect_ratio):
+        frames = np.array(Image.fromarray(frames[0]).resize(canvas.size[::-1], Image.Resampling.LANCZOS))[None]
+    x = cover(frames, canvas.size)
+    return x if is_video else x.round(), canvas.size
+
+
+def vision_items(sample: Sample, canvas: Canvas, vae: Vae, patch: int) -> list[Item]:
+    """The last one is the output."""
+    length = (canvas.frames - 1) // FRAMES_PER_LATENT + 1
+    if sample.vision_path is None:
+        shape = (1, vae.channels, length, *(side // vae.spatial_factor for side in canvas.size))
+        return [Item("vision", torch.zeros(shape, device=vae.device), (), patch)]
+    fixed = {"image2image": [0], "forward_dynamics": [0], "wam": [0], "inverse_dynamics": [*range(length)]}
+    clean = fixed.get(sample.model_mode) or sample.condition_frame_indexes_vision
+    # The VAE is causal, so frames after the last clean latent cannot matter and are not encoded.
+    count = max(clean) * FRAMES_PER_LATENT + 1
+    pixels, content = _pixels(sample, canvas, count)
+    pixels = pixels[[min(i, len(pixels) - 1) for i in range(count)]].transpose(0, 1) / 127.5 - 1
+    stage("conditioning pixels", pixels)
+    height, width = (max(side // vae.spatial_factor, 1) for side in content)
+    latent = vae.encode(pixels)[..., :height, :width]
+    stage("conditioning latents", latent)
+    item = Item("vision", F.pad(latent, (0, 0, 0, 0, 0, length - latent.shape[2])), clean, patch)
+    return [item, Item("vision", latent, (), patch)] if sample.model_mode == "image2image" else [item]
+
+
+def action_item(sample: Sample, steps: list[list[float]] | None, config: ModelConfig, device: torch.device) -> Item:
+    """`steps` are the given actions, or None if they are to be predicted."""
+    assert config.action_dim
+    domain, given = DOMAINS[sample.domain_name], torch.zeros(config.action_dim, sample.action_chunk_size)
+    if steps:
+        given[: len(steps[0])] = torch.tensor(steps).T
+        stage("conditioning actions", given)
+    clean = range(len(steps or ()))
+    return Item("action", given.to(device)[None, ..., None, None], clean, domain=domain.id, channels=domain.width)
+
+
+def sound_item(sample: Sample, tokenizer: SoundTokenizer, device: torch.device) -> Item:
+    assert sample.seed is not None
+    length = max(int(sample.num_frames / sample.fps * tokenizer.rate), 1)
+    if sample.sound_path is None:
+        return Item("sound", torch.zeros(1, tokenizer.width, -(-length // tokenizer.hop), 1, 1, device=device))
+    sound = read_sound(sample.sound_path, tokenizer.rate, tokenizer.channels, length)
+    stage("conditioning sound", sound)
+    latent = tokenizer.encode(torch.from_numpy(sound).to(device), torch.Generator().manual_seed(sample.seed))
+    stage("conditioning sound latents", latent)
+    return Item("sound", latent[None, ..., None, None], range(latent.shape[1]))

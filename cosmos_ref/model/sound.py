@@ -1,0 +1,30 @@
+"""The sound tokenizer, from diffusers."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .vae import from_config
+
+
+class SoundTokenizer(nn.Module):
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        from diffusers import Cosmos3AVAEAudioTokenizer
+
+        super().__init__()
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # It uses the older weight_norm.
+            self.inner = from_config(Cosmos3AVAEAudioTokenizer, config)
+        self.rate: int = self.inner.config.sampling_rate
+        self.channels: int = self.inner.config.dec_out_channels
+        self.width: int = self.inner.config.vocoder_input_dim
+        self.hop: int = self.inner._hop_size
+
+    def encode(self, sound: Tensor, generator: torch.Generator) -> Tensor:
+        """[channels, samples] -> a float32 draw from the posterior, [width, latents]."""
+        return self.inner.encode(sound[None]).latent_dist.sample(generator)[0].float()
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.inner.decode(latents.to(next(self.inner.decoder.parameters()).dtype)).float()

@@ -1,0 +1,104 @@
+"""Runs a plan's batches and writes each sample's folder, with a progress bar."""
+
+import logging
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from .benchmark import Benchmark, Stopwatch, peak_memory, reset_peak_memory
+from .engine import Engine, Result
+from .outputs import write_failure, write_result
+from .plan import Job
+
+log = logging.getLogger("cosmos_ref")
+
+
+@contextmanager
+def log_files(folder: Path) -> Iterator[None]:
+    handlers = [logging.FileHandler(folder / name, "w", encoding="utf-8") for name in ("console.log", "debug.log")]
+    handlers[0].setLevel(logging.INFO)
+    level = log.level
+    log.setLevel(logging.DEBUG)
+    log.handlers += handlers
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+        for handler in handlers:
+            log.removeHandler(handler)
+            handler.close()
+
+
+class Runner:
+    def __init__(self, engine: Engine, output_dir: Path) -> None:
+        self._engine, self._settings, self._output_dir = engine, engine.plan.settings, output_dir
+        self._benchmark = Benchmark(self._settings.warmup > 0)
+
+    def run(self, batches: Sequence[Sequence[Job]]) -> bool:
+        """Returns whether every sample succeeded."""
+        succeeded = self._run_all(batches)
+        if self._settings.benchmark:
+            (self._output_dir / "benchmark.json").write_text(self._benchmark.dumps(), encoding="utf-8")
+        return succeeded
+
+    def _run_all(self, batches: Sequence[Sequence[Job]]) -> bool:
+        succeeded = True
+        for batch in batches:
+            succeeded &= self._run_batch(batch)
+            if not (succeeded or self._settings.keep_going):
+                break
+        return succeeded
+
+    def _run_batch(self, batch: Sequence[Job]) -> bool:
+        try:
+            results = self._passes(batch)
+        except Exception as error:
+            if len(batch) > 1:
+                log.warning("a batch failed (%s), so its samples run one by one", error)
+                return self._run_all([[job] for job in batch])
+            folder, sample = self._output_dir / batch[0].folder, batch[0].sample
+            log.error("%s failed with seed %d: %s", folder, sample.seed, error)
+            log.debug("%s", traceback.format_exc())
+            write_failure(folder, sample, f"{type(error).__name__}: {error}", traceback.format_exc())
+            return False
+        for job, result in zip(batch, results, strict=True):
+            md5 = write_result(folder := self._output_dir / job.folder, result, self._engine)
+            log.info("%s: seed %d, %s", folder, job.sample.seed, ", ".join(map(" ".join, md5.items())))
+        return True
+
+    def _passes(self, batch: Sequence[Job]) -> list[Result]:
+        """Run the batch for each warm-up and each iteration. The first pass gives the results."""
+        settings, device, samples = self._settings, self._engine.device, [job.sample for job in batch]
+        count = settings.warmup + settings.num_iterations
+        steps = sum(s.max_new_tokens if s.model_mode == "reasoner" else s.num_steps for s in samples)
+        title = str(batch[0].folder) + (f" and {len(batch) - 1} more" if len(batch) > 1 else "")
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        first: list[Result] = []
+        passes = []
+        if settings.benchmark:
+            reset_peak_memory(device)
+        with Progress(*columns, console=Console(stderr=True)) as progress:
+            advance = partial(progress.advance, progress.add_task(title, total=steps * count))
+            for index in range(count):
+                is_profiled, watch = settings.profile and index == (settings.warmup or count) - 1, Stopwatch(device)
+                with self._profiler(batch[0]) if is_profiled else nullcontext(), watch("OmniInference.generate_batch"):
+                    results = self._engine.run_batch(samples, advance, watch)
+                first = first or results
+                del results
+                passes.append(watch.seconds)
+        if settings.benchmark:
+            self._benchmark.add([job.folder.as_posix() for job in batch], passes, settings.warmup, peak_memory(device))
+        return first
+
+    @contextmanager
+    def _profiler(self, job: Job) -> Iterator[None]:
+        with torch.profiler.profile() as profile:
+            yield
+        (folder := self._output_dir / job.folder).mkdir(parents=True, exist_ok=True)
+        profile.export_chrome_trace(str(folder / "profile.json.gz"))

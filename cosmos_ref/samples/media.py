@@ -1,0 +1,116 @@
+"""Decodes images, video and sound. Frames are uint8 [frames, height, width, 3], upright as a viewer shows them."""
+
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from ..errors import InputError
+from .schema import kind_of
+
+MAX_PIXELS = 1 << 26
+MAX_SEEN_FRAMES, MIN_SEEN_FRAMES = 768, 4
+# Playlists and their like are left out, since they would make FFmpeg open other files or hosts.
+_CONTAINERS = "mov,matroska,wav,flac,mp3,ogg,aac"
+
+
+def _check_size(path: Path, height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise InputError(f"{path} is {width}x{height}; the limit is {MAX_PIXELS} pixels a frame")
+
+
+def _image(path: Path) -> np.ndarray:
+    try:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path, formats=("PNG", "JPEG", "WEBP")) as stored,
+        ):
+            _check_size(path, stored.height, stored.width)
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip and not scale.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return np.array(image.convert("RGB"))
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read the image {path}: {error}") from None
+
+
+@contextmanager
+def _stream(path: Path, kind: str) -> Iterator[Any]:
+    import av
+
+    try:
+        with path.open("rb") as file, av.open(file, "r", container_options={"format_whitelist": _CONTAINERS}) as opened:
+            if not (streams := getattr(opened.streams, kind)):
+                raise InputError(f"{path} holds no {kind}")
+            yield streams[0]
+    except (av.FFmpegError, OSError) as error:
+        raise InputError(f"cannot read {path} as {kind}: {error.strerror}") from None
+
+
+def _decoded(stream: Any, path: Path) -> Iterator[Any]:
+    _check_size(path, stream.height, stream.width)
+    frame = None
+    for frame in stream.container.decode(stream):
+        yield frame
+    if frame is None:
+        raise InputError(f"{path} holds no frame")
+
+
+def _stacked(frames: Sequence[Any]) -> np.ndarray:
+    size = {"width": frames[0].width, "height": frames[0].height}
+    return np.stack([np.rot90(f.to_ndarray(format="rgb24", **size), round(f.rotation / 90)) for f in frames])
+
+
+def read_frames(media: str, count: int = 1, keep: str = "first") -> np.ndarray:
+    """An image, or at most `count` frames from one end of a video."""
+    path = Path(media)
+    if kind_of(media) == "image":
+        return _image(path)[None]
+    with _stream(path, "video") as stream:
+        frames = _decoded(stream, path)
+        return _stacked(deque(islice(frames, count) if keep == "first" else frames, count))
+
+
+def sample_frames(media: str, fps: float) -> tuple[np.ndarray, float]:
+    """An even number of evenly spaced frames, about `fps` a second, and the rate that they really have."""
+    path = Path(media)
+    with _stream(path, "video") as stream:
+        total, rate = sum(1 for _ in _decoded(stream, path)), float(stream.average_rate or 1)
+    count = int(min(max(total / rate * fps, MIN_SEEN_FRAMES), MAX_SEEN_FRAMES, total)) // 2 * 2
+    if not count:
+        raise InputError(f"{path} has one frame; give the reasoner an image, or a video of two frames or more")
+    wanted = {round(i * (total - 1) / (count - 1)) for i in range(count)}
+    with _stream(path, "video") as stream:
+        frames = _stacked([frame for index, frame in enumerate(_decoded(stream, path)) if index in wanted])
+    return frames, count / total * rate
+
+
+def read_sound(media: str, rate: int, channels: int, length: int) -> np.ndarray:
+    """float32 [channels, length], cut or padded with silence."""
+    import av
+
+    path, resampler = Path(media), av.AudioResampler("fltp", rate=rate)
+    pieces: list[np.ndarray] = []
+    with _stream(path, "audio") as stream:
+        have = 0
+        for frame in stream.container.decode(stream):
+            for piece in resampler.resample(frame):
+                pieces.append(piece.to_ndarray())
+                have += piece.samples
+            if have >= length:
+                break
+        pieces += [piece.to_ndarray() for piece in resampler.resample(None)]
+    if not pieces:
+        raise InputError(f"{path} holds no sound")
+    sound = np.concatenate(pieces, 1)[:, :length]
+    if len(sound) > 2:
+        raise InputError(f"{path} has {len(sound)} channels; only mono and stereo are supported")
+    if len(sound) != channels:
+        sound = sound.mean(0, keepdims=True).repeat(channels, 0)
+    return np.pad(sound, ((0, 0), (0, length - sound.shape[1])))
