@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..checkpoint import CheckpointError, Contents, Entry, read_contents
 from ..digest import digest
+from ..files import write_atomically
 
 FORMAT = 1
 Location = str | os.PathLike[str]
@@ -39,8 +40,5 @@ def save_digests(checkpoint: Location | Contents, path: Location) -> dict[str, s
     if (path := Path(path)).exists():
         read_digests(path)  # Only digests are replaced, never a checkpoint that was named by mistake.
     digests = {key: stored_digest(entry) for key, entry in sorted(contents.entries.items()) if entry.dtype != "object"}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_text(json.dumps({"format": FORMAT, "digests": digests}, indent=2) + "\n", encoding="utf-8")
-    partial.replace(path)
+    write_atomically(path, (json.dumps({"format": FORMAT, "digests": digests}, indent=2) + "\n").encode())
     return digests

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from ..names import by_module, starred
 
+BUDGET = ("resident bytes", "unused bytes")
+
 
 def size(count: int) -> str:
     for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
@@ -71,6 +73,11 @@ class Residency:
         self._require_filled()
         groups = by_module(self.unread, self.tensors.keys() - {*self.unread})
         return {module: count for module, names in groups.items() if (count := sum(self.tensors[n] for n in names))}
+
+    @property
+    def budget(self) -> dict[str, int]:
+        """What to hold as a golden. It names no module, so a rename does not move it."""
+        return dict(zip(BUDGET, (self.total, sum(self.unused.values())), strict=True))
 
     @property
     def ok(self) -> bool:

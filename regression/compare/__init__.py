@@ -1,0 +1,95 @@
+"""Base against head on one machine, with nothing stored. docs/compare.md describes it."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from ..plugin.probe import Result
+from .cases import Case, Comparison, Finding, State, judge
+from .markdown import code, render
+from .runs import CannotCompare, Run, Runner
+from .trees import changed_files, commit_of, git, listed, worktrees
+
+__all__ = ["CannotCompare", "Comparison", "compare", "render"]
+
+_DEPENDENCIES = re.compile(r"pyproject\.toml|setup\.(py|cfg)|requirements.*\.txt|.*\.lock|environment\.ya?ml")
+
+
+def _link(checkout: Path, path: str) -> str:
+    absolute = Path(os.path.normpath(Path.cwd().resolve() / path))
+    if not absolute.exists() or checkout not in absolute.parents:
+        raise ValueError(f"--link takes a path that exists in {checkout}, not {path!r}")
+    return absolute.relative_to(checkout).as_posix()
+
+
+def _is_portable(result: Result) -> bool:
+    return any(record.portable is not None for record in result.records.values())
+
+
+def _findings(base: Run, again: Run, head: Run) -> dict[str, Finding]:
+    broken = {
+        name: f"{side}: {why}" for side, run in (("base", base), ("head", head)) for name, why in run.broken.items()
+    }
+    findings = {}
+    for name, why in broken.items():
+        alike = base.broken.get(name) == head.broken.get(name)
+        findings[name] = Finding(State.FAILS_ALIKE if alike else State.BROKEN, None, None, [why])
+    for test in {**head.results, **base.results}:
+        if not any(test.startswith((f"{name}::", f"{name}/")) for name in broken):
+            findings[test] = judge(*(run.results.get(test) for run in (base, again, head)))
+    return findings
+
+
+def _gaps(base: Run, head: Run, changed: list[str], native: bool) -> Iterator[tuple[str, list[str]]]:
+    if not native:
+        yield "the native arithmetic of portable cases (`--no-native`)", []
+    if head.without_golden:
+        yield f"the tests that use no golden, {head.without_golden} in all (`--all-tests` runs them)", []
+    if unseen := [name for name in changed if name.endswith(".py") and name not in base.imported | head.imported]:
+        yield "changed Python files that neither side's pytest imported", unseen
+    if declared := [name for name in changed if _DEPENDENCIES.fullmatch(Path(name).name)]:
+        yield "any change of dependencies, as both sides used the packages installed now", declared
+    environments = [record.environment for result in head.results.values() for record in result.records.values()]
+    gpus = sorted({str(environment["gpu"]) for environment in environments if "gpu" in environment})
+    if environments:
+        machine = [f"{environments[0].get('system')}, torch {environments[0].get('torch')}", *gpus]
+        yield f"{'' if gpus else 'any GPU, and '}the native bits of any machine but this one", machine
+
+
+def compare(
+    base: str,
+    arguments: Sequence[str] = (),
+    *,
+    links: Sequence[str] = (),
+    native: bool = True,
+    all_tests: bool = False,
+    use_cache: bool = True,
+    progress: Callable[[str], object] = lambda _: None,
+) -> Comparison:
+    """Run the tests that `arguments` select for pytest, at the revision `base` and in the working folder's checkout."""
+    checkout = Path(git(Path.cwd(), "rev-parse", "--show-toplevel")).resolve()
+    commit, shared = commit_of(checkout, base), [_link(checkout, path) for path in links]
+    with worktrees(checkout, commit, shared) as (old, new):
+        edits = len(listed(checkout, "status", "--porcelain", "--no-renames", "--untracked-files=all"))
+        changed, start = changed_files(old, new), Path.cwd().resolve().relative_to(checkout)
+        runner = Runner(checkout, start, (old, new), list(arguments), shared, all_tests, use_cache, progress)
+        first, again, head = runner.both_sides()
+        cases = {test: Case(test, finding) for test, finding in _findings(first, again, head).items()}
+        # Base's selection does not depend on head, so that its cached runs serve every head.
+        portable = [test for test, result in first.results.items() if native and _is_portable(result)]
+        if portable:
+            runs = runner.both_sides(portable, native=True)
+            for test in portable:
+                if test in cases and test in head.results:
+                    cases[test].native = judge(*(run.results.get(test) for run in runs))
+    behind = int(git(checkout, "rev-list", "--count", f"{new.commit}..{commit}"))
+    return Comparison(
+        base=(f"{code(base)} at " * (not commit.startswith(base)))
+        + f"`{commit[:12]}`"
+        + f", with {behind} commit{'s' * (behind > 1)} that head lacks" * bool(behind),
+        head=f"`{new.commit[:12]}`" + f" with {edits} uncommitted file{'s' * (edits > 1)}" * bool(edits),
+        cases=list(cases.values()),
+        cached=first.cached and again.cached,
+        gaps=list(_gaps(first, head, changed, native)),
+    )

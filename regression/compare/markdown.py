@@ -1,0 +1,174 @@
+"""A comparison as Markdown for a pull request. Every name and message is put in code, so it stays text."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from ..names import by_module
+from ..residency.report import size
+from .cases import REGRESSIONS, UNDECIDED, Case, Comparison, Finding, State, keys, md5, memory
+
+MAX_NAMES, MAX_DETAILS, MAX_LINES, MAX_WIDTH = 8, 20, 16, 200
+_HEADLINES = {0: "no regression", 1: "head differs from base", 125: "cannot tell"}
+_UNCOVERED = (*UNDECIDED, State.FIXED, State.SKIPPED, State.NEW, State.REMOVED)
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def code(text: str) -> str:
+    text = _printable(text) or " "
+    space = " " * ("`" in text)
+    return f"{_ticks(text, 1)}{space}{text}{space}{_ticks(text, 1)}"
+
+
+def block(texts: Iterable[str], limit: int = MAX_LINES) -> str:
+    lines = [_printable(line[:MAX_WIDTH]) for text in texts for line in text.splitlines()]
+    body = "\n".join(lines[:limit] + ["..."] * (len(lines) > limit))
+    return f"{_ticks(body, 3)}text\n{body}\n{_ticks(body, 3)}"
+
+
+def _table(heads: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    first, *rest = ("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (heads, *rows))
+    return "\n".join([first, "|---" * (first.count("|") - 1) + "|", *rest])
+
+
+def _names(names: list[str]) -> str:
+    return ", ".join(map(code, names[:MAX_NAMES])) + f" and {len(names) - MAX_NAMES} more" * (len(names) > MAX_NAMES)
+
+
+def _result(finding: Finding | None) -> str:
+    if finding is None:
+        return "-"
+    state = f"**{finding.state}**" if finding.state in (*REGRESSIONS, *UNDECIDED) else finding.state
+    then, now = md5(finding.base), md5(finding.head)
+    if finding.state not in (State.IDENTICAL, State.CHANGED, State.NEW) or not now:
+        return state
+    return f"{state} `{then[:8]}` → `{now[:8]}`" if then and then != now else f"{state} `{now}`"
+
+
+def _key_changes(finding: Finding) -> dict[str, dict[str, list[str]]]:
+    then, now = keys(finding.base), keys(finding.head)
+    kinds = {
+        "removed": [key for key in then if key not in now],
+        "added": [key for key in now if key not in then],
+        "of another shape or dtype": [key for key in now if then.get(key, now[key]) != now[key]],
+    }
+    return {kind: by_module(names, {*then, *now} - {*names}) for kind, names in kinds.items() if names and then and now}
+
+
+def _row(case: Case) -> list[str]:
+    sides = case.written.base, case.written.head
+    totals = [size(sum(figures.values())) if (figures := memory(side)) else "-" for side in sides]
+    resident = " → ".join(totals) if case.growth or len({*totals}) > 1 else totals[0]
+    counts = [f"{sum(map(len, groups.values()))} {kind}" for kind, groups in _key_changes(case.written).items()]
+    return [
+        code(case.test),
+        _result(case.written),
+        _result(case.native),
+        f"**{resident}**" if case.growth > 0 else resident,
+        ", ".join(counts) or ("same" if all(map(keys, sides)) else "-"),
+        " → ".join(f"{side.duration:.2f}" if side else "-" for side in sides),
+    ]
+
+
+def _alike(texts: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """Text -> the cases that it is true of."""
+    groups = defaultdict(list)
+    for text, test in texts:
+        if text:
+            groups[text].append(test)
+    return groups
+
+
+def _section(title: str, texts: Iterable[tuple[str, str]]) -> Iterator[str]:
+    if groups := _alike(texts):
+        yield f"### {title}"
+    for text, tests in list(groups.items())[:MAX_DETAILS]:
+        yield f"{_names(tests)}{text}"
+    if len(groups) > MAX_DETAILS:
+        yield f"{len(groups) - MAX_DETAILS} more are not shown; select them to see them."
+
+
+def _details(cases: list[Case], *states: State) -> Iterator[tuple[str, str]]:
+    for case in cases:
+        if finding := next((finding for finding in case.findings if finding.state in states), None):
+            yield f"{', with native arithmetic' * (finding is case.native)}:\n\n{block(finding.details)}", case.test
+
+
+def _memory_table(case: Case) -> str:
+    then, now = Counter(memory(case.written.base)), Counter(memory(case.written.head))
+    if not (then and now) or then == now:
+        return ""
+    rows = [(code(name), then[name], now[name]) for name in {**then, **now} if then[name] != now[name]]
+    same = sum(count for name, count in then.items() if now[name] == count)
+    rows += [("unchanged", same, same), ("in all", then.total(), now.total())]
+    cells = ([name, f"{old:,}", f"{new:,}", f"{new - old:+,}" if new != old else "0"] for name, old, new in rows)
+    return ":\n\n" + _table(("Module", "Base, bytes", "Head, bytes", "Change"), cells)
+
+
+def _key_list(case: Case) -> str:
+    lines = [
+        f"\n- {kind}: " + ", ".join(f"{code(module)} ({len(names)})" for module, names in groups.items())
+        for kind, groups in _key_changes(case.written).items()
+    ]
+    return ":\n" + "".join(lines) if lines else ""
+
+
+def _uncovered(comparison: Comparison) -> Iterator[str]:
+    def reasons(case: Case) -> Iterator[str]:
+        for finding in case.findings:
+            if finding is case.native and (finding.state, finding.details) == (
+                case.written.state,
+                case.written.details,
+            ):
+                continue
+            arithmetic = "with native arithmetic, " * (finding is case.native)
+            if finding.state in _UNCOVERED:
+                why = finding.details[0].partition("\n")[0][:MAX_WIDTH] if finding.details else ""
+                shown = why and finding.state in (State.SKIPPED, State.FIXED)
+                yield arithmetic + finding.state + (f" ({code(why)})" if shown else "")
+            elif finding.state in (State.IDENTICAL, State.PASSES):
+                yield from (arithmetic + code(note) for note in finding.details)
+        if not (memory(case.written.base) and memory(case.written.head)) and case.written.state is State.IDENTICAL:
+            yield "memory, which these do not state on both sides"
+
+    groups = _alike((reason, case.test) for case in comparison.cases for reason in reasons(case))
+    for sentence, names in (*groups.items(), *comparison.gaps):
+        yield f"- {sentence[0].upper()}{sentence[1:]}" + (f": {_names(names)}" if names else ".")
+
+
+def render(comparison: Comparison) -> str:
+    order = list(State)
+    cases = sorted(comparison.cases, key=lambda case: (not case.regressed, order.index(case.written.state)))
+    findings = [finding for case in cases for finding in case.findings]
+    unsteady = sum(any(finding.state is State.NOT_REPEATABLE for finding in case.findings) for case in cases)
+    ran = sum(bool(case.written.base and case.written.base.outcome != "skipped") for case in cases)
+    summary = [
+        f"Base is {comparison.base}. Head is {comparison.head}. Both ran on one machine, each with its own code.",
+        f"Base repeats itself in {ran - unsteady} of {ran} cases{' (from the cache)' * comparison.cached}.",
+    ]
+    for title, column in (("Result", [x.written for x in cases]), ("Native", [x.native for x in cases if x.native])):
+        if counts := Counter(finding.state for finding in column):
+            summary.append(f"{title}: {', '.join(f'{counts[state]} {state}' for state in order if counts[state])}.")
+    if moved := Counter("more" if case.growth > 0 else "less" for case in cases if case.growth):
+        summary.append(f"Memory: {', '.join(f'{word} in {count}' for word, count in moved.items())}.")
+    parts = [
+        f"## regress compare: {_HEADLINES[comparison.status]}",
+        "\n".join(f"- {line}" for line in summary),
+        *[_table(("Case", "Result", "Native", "Memory", "Keys", "Seconds"), map(_row, cases))] * bool(findings),
+        *_section("Differences", _details(cases, *REGRESSIONS)),
+        *_section("Base does not repeat", _details(cases, State.NOT_REPEATABLE)),
+        *_section("Not collected", _details(cases, State.BROKEN)),
+        *_section("Failing the same way on both sides", _details(cases, State.FAILS_ALIKE)),
+        *_section("Memory by module", ((_memory_table(case), case.test) for case in cases)),
+        *_section("Keys", ((_key_list(case), case.test) for case in cases)),
+        "### Not covered",
+        "\n".join(_uncovered(comparison)),
+    ]
+    return "\n\n".join(parts) + "\n"

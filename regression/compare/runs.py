@@ -1,0 +1,211 @@
+"""One pytest run of one side, and the cache of base's runs."""
+
+import json
+import os
+import platform
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import pytest
+
+from ..digest import digest
+from ..files import write_atomically
+from ..plugin.probe import VARIABLE, Result, read_results
+from ..record import DamagedGolden
+from . import imports
+from .trees import Tree, git, variables
+
+DRIVER = Path(__file__).with_name("driver.py")
+CACHE_FORMAT, CACHE_ENTRIES = 1, 32
+_VOLATILE = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|WINDOWID|(TERM|TMUX|SSH_|GIT_|VSCODE_|PYTEST_CURRENT_).*")
+
+
+class CannotCompare(Exception):
+    """A side did not run, or not with its own code."""
+
+
+@dataclass
+class Run:
+    results: dict[str, Result]
+    """By node id. A selected test that the process never reached is there as skipped."""
+    broken: dict[str, str]
+    """The files that could not be collected, and why."""
+    without_golden: int
+    imported: set[str]
+    """The files of the side's tree that it imported."""
+    cached: bool
+
+    @property
+    def failures(self) -> set[tuple[str, str]]:
+        return {*self.broken.items(), *((test, x.message) for test, x in self.results.items() if x.outcome == "failed")}
+
+
+@dataclass
+class Runner:
+    checkout: Path
+    start: Path
+    """The working folder, relative to the checkout."""
+    trees: tuple[Tree, Tree]
+    arguments: list[str]
+    links: list[str]
+    all_tests: bool
+    use_cache: bool
+    progress: Callable[[str], object]
+
+    def both_sides(self, tests: list[str] | None = None, native: bool = False) -> tuple[Run, Run, Run]:
+        """Base, base again, and head."""
+        base, head = self.trees
+        first, again = (self._run(base, tests, native, again) for again in (False, True))
+        last = self._run(head, tests, native, False)
+        # A failure that head does not share may be the machine's, such as a full disk, and must not outlive it.
+        if not first.failures | again.failures <= last.failures:
+            for second in (False, True):
+                self._cache_entry(base, tests, native, second).unlink(missing_ok=True)
+        return first, again, last
+
+    def _run(self, tree: Tree, tests: list[str] | None, native: bool, again: bool) -> Run:
+        """`again` runs in reverse, so that a result which depends on an earlier test does not repeat by luck."""
+        folder = Path(mkdtemp(dir=tree.root.parent))
+        entry = self._cache_entry(tree, tests, native, again) if tree.side == "base" else None
+        title = f"{tree.side}{', again' * again}{', with native arithmetic' * native}"
+        if entry and self.use_cache:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                run = self._read(folder, json.loads(entry.read_bytes()), cached=True)
+                self.progress(f"{title}: from the cache")
+                return run
+        self.progress(f"{title}: running")
+        facts = self._launch(tree, folder, {"tests": tests, "reverse": again}, native)
+        try:
+            run = self._read(folder, facts, cached=False)
+        except (DamagedGolden, KeyError, TypeError) as error:
+            raise CannotCompare(f"{tree.side} reports its results in another format: {error}") from None
+        if entry:
+            with suppress(OSError):
+                write_atomically(entry, json.dumps(facts).encode())
+                for old in sorted(entry.parent.glob("*.json"), key=lambda path: -path.stat().st_mtime)[CACHE_ENTRIES:]:
+                    old.unlink()
+        return run
+
+    def _cache_entry(self, tree: Tree, *request: Any) -> Path:
+        """Named by a digest of all that the result is known to depend on."""
+        linked = (path for link in self.links for path in (self.checkout / link, *(self.checkout / link).rglob("*")))
+        key = [
+            [CACHE_FORMAT, DRIVER.read_bytes(), tree.commit, request, str(self.start), self.arguments, self.all_tests],
+            [sys.executable, sys.version, list(platform.uname()[:5]), os.cpu_count()],
+            sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
+            sorted(f"{found.name} {found.version}" for found in metadata.distributions()),
+            {name: value for name, value in os.environ.items() if not _VOLATILE.fullmatch(name)},
+            {str(path): [path.stat().st_size, path.stat().st_mtime_ns] for path in linked if path.is_file()},
+            self._framework(tree),
+        ]
+        common = self.checkout / git(self.checkout, "rev-parse", "--git-common-dir")
+        return common / "regress-compare" / f"{digest(key)}.json"
+
+    def _framework(self, tree: Tree) -> list[bytes]:
+        """An editable install of this package changes without a new version."""
+        package = DRIVER.parents[1]
+        if f"{package.name}/{DRIVER.relative_to(package).as_posix()}" in tree.files:
+            return []
+        return [path.read_bytes() for path in sorted(package.rglob("*.py"))]
+
+    def _launch(self, tree: Tree, folder: Path, probe: dict[str, Any], native: bool) -> dict[str, Any]:
+        results, facts_file, log = folder / "results.jsonl", folder / "facts.json", folder / "log"
+        arguments = [_moved(argument, self.checkout, tree) for argument in self.arguments]
+        paths = [Path(entry).resolve() for entry in sys.path]
+        job = {
+            "arguments": ["-q", "--tb=short", "--color=no", f"--basetemp={folder / 'tmp'}", *arguments],
+            "hidden": [
+                str(path) for path in paths if path.is_relative_to(self.checkout) and not imports.is_library(path)
+            ],
+            "all_tests": self.all_tests,
+            "native": native,
+            "facts": str(facts_file),
+        }
+        (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
+        (folder / "probe.json").write_text(json.dumps(probe | {"results": str(results)}), encoding="utf-8")
+        inherited = {name: value for name, value in variables().items() if not name.startswith("PYTEST_XDIST_")}
+        inherited.pop("PYTHONHASHSEED", None)
+        own = {
+            "PYTHONPATH": os.pathsep.join(imports.search_path(tree, self.checkout)),
+            VARIABLE: str(folder / "probe.json"),
+        }
+        (tree.root / self.start).mkdir(parents=True, exist_ok=True)
+        with (
+            log.open("wb") as output,
+            subprocess.Popen(
+                [sys.executable, "-P", DRIVER, folder / "job.json"],
+                cwd=tree.root / self.start,
+                env=inherited | own,
+                stdin=subprocess.PIPE,  # It closes when this process ends, and the driver then ends too.
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            ) as process,
+        ):
+            try:
+                status = process.wait()
+            finally:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        facts = json.loads(facts_file.read_bytes()) if facts_file.exists() else {}
+        if not facts or (not results.exists() and facts["finished"] and status != pytest.ExitCode.NO_TESTS_COLLECTED):
+            tail = log.read_text(encoding="utf-8", errors="replace")[-3000:]
+            raise CannotCompare(f"{tree.side} reported no result; pytest ended with status {status}:\n{tail}")
+        modules = facts.pop("modules")
+        if strays := imports.strays(modules, tree, self.trees, self.checkout, self.links):
+            raise CannotCompare(
+                f"{tree.side} imported code that is not its own:\n  "
+                + "\n  ".join(strays[:10])
+                + "\nput the folder that holds this package on PYTHONPATH"
+            )
+        return facts | {
+            "results": results.read_text(encoding="utf-8") if results.exists() else "",
+            "imported": [
+                os.path.relpath(file, tree.root) for file in modules.values() if Path(file).is_relative_to(tree.root)
+            ],
+            "places": {str(folder): "<temporary>", str(tree.root): ".", str(self.checkout): "."},
+            "status": status,
+        }
+
+    @staticmethod
+    def _read(folder: Path, facts: dict[str, Any], cached: bool) -> Run:
+        (folder / "read.jsonl").write_text(facts["results"], encoding="utf-8")
+        reported = read_results(folder / "read.jsonl")
+        reported = {test: replace(x, message=_placeless(x.message, facts["places"])) for test, x in reported.items()}
+        results, ended = {}, False
+        for test in facts["selected"]:
+            fate = (
+                ("skipped", 0, "the process had ended")
+                if ended
+                else ("failed", 0, f"the process ended with status {facts['status']}")
+            )
+            ended = ended or test not in reported
+            results[test] = reported.pop(test, Result(*fate))
+        broken = {name: result.message for name, result in reported.items() if result.outcome == "failed"}
+        skipped = {name: result for name, result in reported.items() if name not in broken}
+        return Run(results | skipped, broken, facts["without_golden"], set(facts["imported"]), cached)
+
+
+def _moved(argument: str, checkout: Path, tree: Tree) -> str:
+    """An absolute path to one of the project's own files or folders means the side's copy of it."""
+    path, separator, rest = argument.partition("::")
+    if Path(path).is_absolute() and (real := Path(path).resolve()).is_relative_to(checkout):
+        return f"{tree.root / real.relative_to(checkout)}{separator}{rest}"
+    return argument
+
+
+def _placeless(message: str, places: dict[str, str]) -> str:
+    """The same failure must read the same on both sides, and the table is made to be published."""
+    for place, name in (places | {sys.prefix: "<python>", sys.base_prefix: "<python>", str(Path.home()): "~"}).items():
+        if place != os.sep:
+            message = re.sub(rf"{re.escape(place)}(?![\w-])", name, message)
+    return re.sub(r"\b0x[0-9a-f]{6,}\b", "0x...", message)

@@ -1,0 +1,82 @@
+"""How two results are judged, and the Markdown that says so."""
+
+from dataclasses import replace
+
+import pytest
+from markdown_it import MarkdownIt
+from regression.plugin.probe import Result
+
+from regression.compare import render
+from regression.compare.cases import Case, Comparison, State, judge
+from regression.record import Record
+
+RECORD = Record(None, 0, {"weights": "w"}, {"logits": "l"}, {"ids": "a" * 32}, memory={"net": 100})
+
+
+def passed(name="t.json", **fields):
+    return Result(records={name: replace(RECORD, **fields)})
+
+
+def comparison(*cases):
+    return Comparison("`a`", "`b`", list(cases), False, [])
+
+
+def case(base, head, name="t"):
+    return Case(name, judge(base, base, head))
+
+
+FAILED, SKIPPED = Result("failed", 0, "ValueError: x"), Result("skipped", 0, "no GPU")
+BUDGETS = [passed(outputs={"resident bytes": str(n)}, memory={"net": n}) for n in (100, 50)]
+
+
+@pytest.mark.parametrize(
+    ("base", "head", "state", "status"),
+    [
+        (passed(), passed(), State.IDENTICAL, 0),
+        (passed(), passed(outputs={"ids": "b"}), State.CHANGED, 1),
+        (passed(), passed(stages={"logits": "other"}), State.CHANGED, 1),
+        (passed(), passed(stages={}, inputs={"weights": "fewer"}, memory={"net": 99}), State.IDENTICAL, 0),
+        (passed(), passed(memory={"net": 101}), State.IDENTICAL, 1),
+        (passed(), passed(memory={"renamed": 100}, outputs={"tokens": "a" * 32}), State.IDENTICAL, 0),
+        (passed(), passed(outputs={"tokens": "b"}), State.CHANGED, 1),
+        (passed("t@native@1.json"), passed("t@native@2.json", outputs={"ids": "b"}), State.CHANGED, 1),
+        (*BUDGETS, State.PASSES, 0),
+        (*BUDGETS[::-1], State.PASSES, 1),
+        (passed(), FAILED, State.FAILS, 1),
+        (None, FAILED, State.FAILS, 1),
+        (FAILED, FAILED, State.FAILS_ALIKE, 0),
+        (FAILED, replace(FAILED, message="KeyError"), State.FAILS_OTHERWISE, 1),
+        (FAILED, passed(), State.FIXED, 0),
+        (passed(), SKIPPED, State.SKIPPED, 0),
+        (passed(), None, State.REMOVED, 0),
+        (None, passed(), State.NEW, 0),
+    ],
+)
+def test_each_outcome(base, head, state, status):
+    judged = case(base, head)
+    assert judged.written.state is state
+    assert comparison(judged, case(passed(), passed())).status == status
+    assert state in render(comparison(judged))
+
+
+def test_nothing_compared_and_a_base_that_drifts_are_no_pass():
+    assert comparison().status == comparison(case(FAILED, FAILED), case(SKIPPED, SKIPPED)).status == 125
+    for again in (passed(outputs={"ids": "b"}), FAILED, None):
+        assert comparison(Case("t", judge(passed(), again, passed())), case(passed(), passed())).status == 125
+
+
+def test_what_only_one_side_has_is_listed_as_not_covered():
+    text = render(comparison(case(passed(outputs=RECORD.outputs | {"image": "i"}), passed())))
+    assert "only base has the output 'image'" in text.partition("Not covered")[2]
+
+
+@pytest.mark.parametrize("name", ["a|b", r"a\|b", "`x` | ``", "<img src=x> **b** [l](u) @someone", "a\n# b\n```"])
+def test_names_and_messages_stay_text(name):
+    failure = Result("failed", 0, name)
+    cases = case(passed(), failure, name), case(passed(), passed(memory={name: 1}, keys={name: "x"}), name)
+    tokens = MarkdownIt("commonmark").enable("table").parse(render(comparison(*cases, case(failure, passed(), name))))
+    inline = [child for token in tokens for child in token.children or ()]
+    assert {child.type for child in inline} <= {"text", "code_inline", "strong_open", "strong_close"}
+    cells = [tokens[i + 1].children for i, token in enumerate(tokens) if token.type == "td_open"]
+    assert [cell[0].content for cell in cells[:18:6]] == [name.replace("\n", r"\n")] * 3
+    assert [token.content for token in tokens if token.type == "fence"] == [f"{name}\n"]
