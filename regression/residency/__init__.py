@@ -9,7 +9,7 @@ from .report import Balance, Reading, Residency, size
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["Balance", "Reading", "Residency", "memory_in_use", "residency", "size"]
+__all__ = ["Balance", "Reading", "Residency", "bytes_by_module", "memory_in_use", "residency", "size"]
 
 Modules: TypeAlias = "nn.Module | Mapping[str, nn.Module]"
 
@@ -35,3 +35,10 @@ def residency(modules: "Modules | Callable[[], Modules]", since: Reading | None 
     with watching() as reads:
         yield report
     fill(report, modules, reads, since)
+
+
+def bytes_by_module(modules: Modules, depth: int = 2) -> dict[str, int]:
+    """What `Residency.modules` gives, with no run watched."""
+    with residency(modules) as report:
+        pass
+    return report.modules(depth)

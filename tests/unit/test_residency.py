@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from regression import portable
-from regression.residency import memory_in_use, residency
+from regression.residency import bytes_by_module, memory_in_use, residency
 
 MIB = 1 << 20
 
@@ -39,7 +39,7 @@ def test_bytes_and_unused_weights(grad, arithmetic):
     with outside(), residency(model) as report, grad(), inside():
         watched = model(ids)
     assert report.modules() == {"embed": 320, "layers.*.mlp": 576, "layers.*.spare": 144, "norm": 136, "decoder.*": 216}
-    assert report.modules(1)["layers"] == 720 and report.total == 1392
+    assert bytes_by_module(model, 1)["layers"] == 720 and report.total == 1392
     assert report.unused == {"layers.*.spare": 144, "decoder": 216} and not report
     assert "360 B of 1.36 KiB is unused" in str(report)
     with grad(), inside(), outside():
