@@ -3,13 +3,17 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+import torch.distributed as dist
+
 from .checkpoint.source import find_checkpoint
-from .engine import Engine
+from .engine import Engine, pick_device
 from .errors import InputError
 from .outputs import write_skip
+from .parallel.ranks import gather, process_group, world_size
 from .parts import DESCRIPTIONS
 from .plan import Plan, check_names, make_plan, with_seeds
 from .runner import Runner, log_files
@@ -21,13 +25,13 @@ from .settings import Settings
 log = logging.getLogger("cosmos_ref")
 
 
-def _plan(samples: Sequence[Sample], settings: Settings) -> Plan:
+def _plan(samples: Sequence[Sample], settings: Settings, ranks: int = 1) -> Plan:
     checkpoint = find_checkpoint(settings.checkpoint_path, settings.config_file)
-    return make_plan(with_seeds(samples), settings, checkpoint, int(os.environ.get("WORLD_SIZE") or 1))
+    return make_plan(with_seeds(samples), settings, checkpoint, ranks)
 
 
 def load(settings: Settings | None = None, samples: Sequence[Sample] = ()) -> Engine:
-    """A model that runs samples in memory. Given the `samples` to come, it leaves out what they do not need."""
+    """A model in this process alone. Given the `samples` to come, it leaves out what they do not need."""
     return Engine(_plan(samples, settings or Settings()))
 
 
@@ -37,21 +41,36 @@ def infer(
     settings: Settings | None = None,
     skipped: Sequence[Invalid] = (),
 ) -> bool:
-    """Write each sample's folder under `output_dir`. Returns whether all succeeded; bad input raises `InputError`."""
+    """Write each sample's folder under `output_dir`. Returns whether all succeeded; bad input raises `InputError`.
+
+    Under torchrun, every rank must call it with the same arguments.
+    """
     output_dir = Path(output_dir).expanduser()
     check_names([sample.name for sample in samples] + [invalid.name for invalid in skipped])
-    plan = _plan(samples, settings or Settings())
+    plan = _plan(samples, settings or Settings(), world_size())
     skipped = [*skipped, *plan.skipped]
     if not plan.samples:
         raise InputError("\n".join(["there is no sample to run", *(invalid.message for invalid in skipped)]))
     output_dir.mkdir(parents=True, exist_ok=True)
-    with log_files(output_dir):
-        plan = replace(plan, samples=tuple(with_local_media(s, output_dir / s.name / "inputs") for s in plan.samples))
-        left_out = ", ".join(DESCRIPTIONS[flag] for flag in plan.parts.dropped)
-        log.info("loading %s%s", plan.checkpoint.name, f" without: {left_out}" if left_out else "")
-        log.debug("settings: %s", plan.settings.model_dump_json())
-        engine = Engine(plan)
-        for invalid in skipped:
-            log.warning("skipped %s", invalid.message)
-            write_skip(output_dir / invalid.name, invalid.message)
-        return Runner(engine, output_dir).run(plan.batches())
+    world = plan.dims.world_size
+    with process_group(world, pick_device(plan.settings.device, world)):
+        is_first = world == 1 or dist.get_rank() == 0
+        with log_files(output_dir) if is_first else nullcontext():
+            # The first rank's seeds count, and it alone downloads.
+            local = [with_local_media(s, output_dir / s.name / "inputs") for s in plan.samples] if is_first else []
+            plan = replace(plan, samples=tuple(gather(local, world)[0]))
+            if is_first:
+                _announce(plan)
+            engine = Engine(plan)
+            for invalid in skipped if is_first else ():
+                log.warning("skipped %s", invalid.message)
+                write_skip(output_dir / invalid.name, invalid.message)
+            return Runner(engine, output_dir).run()
+
+
+def _announce(plan: Plan) -> None:
+    for warning in plan.warnings:
+        log.warning("%s", warning)
+    left_out = ", ".join(DESCRIPTIONS[flag] for flag in plan.parts.dropped)
+    log.info("loading %s%s", plan.checkpoint.name, f" without: {left_out}" if left_out else "")
+    log.debug("settings: %s", plan.settings.model_dump_json())

@@ -1,5 +1,6 @@
 """Loads what a plan calls for, and runs samples on it."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -20,13 +21,15 @@ from .errors import InputError
 from .generate import conditioning, reasoner
 from .generate.batching import together
 from .generate.cache import DiffusionCache
-from .generate.diffusion import denoise, run_tower
+from .generate.diffusion import Forward, Hidden, Step, denoise, run_tower
 from .generate.packing import Item
 from .generate.prompting import Prompt, Prompter
 from .guardrails import load_guardrails
 from .model.encoder import VisionEncoder
 from .model.pruned import Pruned
 from .model.sound import SoundTokenizer
+from .parallel.ranks import Replica
+from .parallel.towers import ContextParallel, run_cfg_parallel
 from .plan import Plan, resolve, with_seeds
 from .samples.download import with_local_media
 from .samples.schema import ACTION_MODES, Sample, mode_defaults
@@ -44,9 +47,11 @@ class Result:
     environment: Environment = field(default_factory=dict)
 
 
-def pick_device(name: str) -> torch.device:
+def pick_device(name: str, world_size: int = 1) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and world_size > 1:
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     kind, _, index = name.partition(":")
     if name != "cpu" and (kind != "cuda" or not (index.isdecimal() or name == kind)):
         raise InputError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
@@ -58,14 +63,15 @@ def pick_device(name: str) -> torch.device:
 class Engine:
     def __init__(self, plan: Plan) -> None:
         settings, checkpoint, parts = plan.settings, plan.checkpoint, plan.parts
-        self.plan, self.device = plan, pick_device(settings.device)
+        self.plan, self.device = plan, pick_device(settings.device, plan.dims.world_size)
         self.prompter = Prompter(checkpoint)
         for sample in plan.samples:
             if not any("://" in media for media in sample.media.values()):
                 self.prompter.check(sample)
         self.meshes = plan.dims.build_meshes(self.device.type)
+        self.replica = Replica(plan.dims)
         self.guardrails = None
-        if settings.guardrails:
+        if settings.guardrails and self.replica.leads:
             options = {"include_video": parts.include_video, "offload": settings.offload_guardrail_models}
             self.guardrails = load_guardrails(checkpoint, self.device, **options)
 
@@ -79,8 +85,12 @@ class Engine:
         self.vae: Any = Pruned("load_vision_tokenizer")
         if parts.load_vision_tokenizer:
             self.vae = self._load("vae", match_vae(checkpoint, settings.dtype))
-        self.weights |= identity(network.load(self.device))
-        self.model = network.module
+        self.model, self.shards = network.module, None
+        if "dp_shard" in self.meshes:
+            from .parallel.sharding import Shards  # FSDP takes a second to import.
+
+            self.shards = Shards(self.model, self.meshes["dp_shard"], plan.dims.dp_shard > self.replica.size)
+        self.weights |= identity(self.shards.load(network, self.device) if self.shards else network.load(self.device))
 
     def _load(self, name: str, match: Match) -> Any:
         self.weights[name] = digest(match.load(self.device))
@@ -103,7 +113,7 @@ class Engine:
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode())
+            stack.enter_context(torch.no_grad() if self.shards else torch.inference_mode())  # FSDP needs no_grad.
             if self.device.type == "cuda":  # float32 means float32, as upstream has it.
                 stack.enter_context(torch.cuda.device(self.device))
                 for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
@@ -125,11 +135,12 @@ class Engine:
         if any(sample.num_outputs != 1 for sample in samples):
             raise InputError("the engine makes one output for each sample; for num_outputs, call infer")
         results = [Result(resolve(sample, self.plan.checkpoint)) for sample in with_seeds(samples)]
-        for result in results:
-            sample = result.sample
-            self._check_text(result, sample.prompt)
-            if sample.negative_prompt != mode_defaults(sample.model_mode).get("negative_prompt", ""):
-                self._check_text(result, sample.negative_prompt)
+        with self.replica.sharing_errors():
+            for result in results:
+                sample = result.sample
+                self._check_text(result, sample.prompt)
+                if sample.negative_prompt != mode_defaults(sample.model_mode).get("negative_prompt", ""):
+                    self._check_text(result, sample.negative_prompt)
         questions = [result for result in results if result.sample.model_mode == "reasoner"]
         requests = [result for result in results if result.sample.model_mode != "reasoner"]
         with TemporaryDirectory() as downloads, self._arithmetic():
@@ -138,12 +149,18 @@ class Engine:
                     local = [with_local_media(r.sample, Path(downloads, str(i))) for i, r in enumerate(group)]
                     for result, outputs in zip(group, work(local, on_step, timer), strict=True):
                         result.outputs, result.environment = outputs, environment()
-            for result in requests if self.guardrails else ():
-                result.outputs["vision"], ran = self.guardrails.filter_frames(result.outputs["vision"])  # type: ignore[union-attr]
-                result.guardrails += ran
-        for result in questions:
-            self._check_text(result, result.outputs["reasoner_text"])
+        with self.replica.sharing_errors():
+            for result in results:
+                self._check_outputs(result)
         return results
+
+    def _check_outputs(self, result: Result) -> None:
+        if "reasoner_text" in result.outputs:
+            self._check_text(result, result.outputs["reasoner_text"])
+        elif self.guardrails:
+            with self._arithmetic():
+                result.outputs["vision"], ran = self.guardrails.filter_frames(result.outputs["vision"])
+            result.guardrails += ran
 
     def _check_text(self, result: Result, text: str) -> None:
         if self.guardrails:
@@ -151,7 +168,7 @@ class Engine:
 
     def _answer(self, samples: list[Sample], on_step: Callable[[], object], timer: Timer) -> list[dict[str, Any]]:
         tokenizer, jobs = self.prompter.tokenizer, []
-        with timer("OmniInference.prepare_inputs"):
+        with timer("OmniInference.prepare_inputs"), self.replica.sharing_errors():
             prompts = [self.prompter(sample) for sample in samples]
         with timer("OmniMoTModel.generate_reasoner_text"):
             for sample, prompt in zip(samples, prompts, strict=True):
@@ -173,15 +190,23 @@ class Engine:
         settings, sigmas = self.plan.settings, self.plan.checkpoint.fixed_sigmas
         cache = partial(DiffusionCache, settings.diffusion_cache_thresh, settings.diffusion_cache_residual_order)
         items, jobs = [], []
-        with timer("OmniInference.prepare_inputs"):
+        with timer("OmniInference.prepare_inputs"), self.replica.sharing_errors():
             for sample in samples:
                 items.append(self._items(sample, prompt := self.prompter(sample)))
                 new_cache = cache if settings.diffusion_cache else None
                 jobs.append(denoise(self.model, sample, prompt.ids, items[-1], on_step, sigmas, new_cache))
         with timer("OmniMoTModel.generate_samples_from_batch"):
-            groups = [[0, 1]] if settings.use_batched_cfg else [[0], [1]]
-            latents = together(jobs, partial(run_tower, self.model, groups=groups))
-        return [self._decode(*pair, timer) for pair in zip(items, latents, strict=True)]
+            latents = together(jobs, self._run_tower)
+        with self.replica.sharing_errors():
+            return [
+                self._decode(*pair, timer) if self.replica.leads else {} for pair in zip(items, latents, strict=True)
+            ]
+
+    def _run_tower(self, steps: list[Step]) -> list[Hidden]:
+        forward: Forward = ContextParallel(self.model, self.meshes["cp"]) if "cp" in self.meshes else self.model
+        if "cfgp" in self.meshes:
+            return run_cfg_parallel(forward, steps, self.meshes["cfgp"])
+        return run_tower(forward, steps, [[0, 1]] if self.plan.settings.use_batched_cfg else [[0], [1]])
 
     def _decode(self, items: list[Item], latents: list[Tensor], timer: Timer) -> dict[str, Any]:
         last = {item.modality: (item, _finite("latent", x)) for item, x in zip(items, latents, strict=True)}

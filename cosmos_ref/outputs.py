@@ -67,7 +67,12 @@ def write_result(folder: Path, result: Result, engine: Engine) -> dict[str, str]
     if "action" in outputs:
         content["action"] = outputs["action"].tolist()
     digests = {name: digest(value) for name, value in outputs.items()}
-    effective = {"device": str(engine.device), "dtype": str(engine.model.lm_head.weight.dtype).removeprefix("torch.")}
+    effective: dict[str, Any] = {
+        "device": str(engine.device),
+        "dtype": str(engine.model.lm_head.weight.dtype).removeprefix("torch."),
+    }
+    dims = engine.plan.dims
+    effective |= {f"{axis}_size": getattr(dims, axis) for axis in ("dp_shard", "dp_replicate", "cp", "cfgp")}
     _replace(
         folder,
         result.sample.model_dump(mode="json"),

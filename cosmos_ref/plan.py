@@ -3,7 +3,9 @@
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,7 @@ class Plan:
     parts: Parts
     dims: ParallelDims
     skipped: tuple[Invalid, ...] = ()
+    warnings: tuple[str, ...] = ()
 
     def jobs(self) -> Iterator[Job]:
         for sample in self.samples:
@@ -50,12 +53,12 @@ class Plan:
                 folder = Path(sample.name, str(i) if sample.num_outputs > 1 else "")
                 yield Job(folder, sample.model_copy(update={"seed": sample.seed + i, "num_outputs": 1}))
 
-    def batches(self) -> list[list[Job]]:
-        """Filled in order, up to the budget in samples or in tokens. A sample that exceeds it runs alone."""
+    def batches(self, replica: int = 0, replicas: int = 1) -> list[list[Job]]:
+        """One replica's jobs, in order, up to the budget in samples or tokens. One that exceeds it runs alone."""
         budget = self.settings.max_model_len or self.settings.max_num_seqs or 1
         batches: list[list[Job]] = []
         used = budget
-        for job in self.jobs():
+        for job in islice(self.jobs(), replica, None, replicas):
             cost = _tokens(job.sample) if self.settings.max_model_len else 1
             if used + cost > budget:
                 batches.append([])
@@ -136,6 +139,32 @@ def _check_parts(sample: Sample, parts: Parts) -> None:
         raise InputError(f"{sample.name}: {why_absent(absent[0])}")
 
 
+def _dims(settings: Settings, checkpoint: Checkpoint, world_size: int) -> ParallelDims:
+    def attempt(world: int) -> ParallelDims:
+        sizes = (settings.dp_shard_size, settings.dp_replicate_size, settings.cp_size, settings.cfgp_size)
+        dims = ParallelDims.for_inference(world, settings.parallelism_preset, *sizes)
+        if (heads := checkpoint.config.num_attention_heads) % dims.cp:
+            raise InputError(f"cp {dims.cp} does not divide the model's {heads} query heads")
+        if max(dims.dp_shard, dims.cp * dims.cfgp) % min(dims.dp_shard, dims.cp * dims.cfgp):
+            raise InputError(
+                f"neither of dp_shard {dims.dp_shard} and cp x cfgp {dims.cp * dims.cfgp} divides the other"
+            )
+        return dims
+
+    try:
+        return attempt(world_size)
+    except InputError as error:
+        for other in sorted(
+            range(max(settings.dp_shard_size, 1), 2 * world_size + 64), key=lambda n: abs(n - world_size)
+        ):
+            with suppress(InputError):
+                attempt(other)
+                break
+        else:
+            raise
+        raise InputError(f"{error}; these flags work with a world size of {other}") from None
+
+
 def make_plan(samples: Sequence[Sample], settings: Settings, checkpoint: Checkpoint, world_size: int = 1) -> Plan:
     resolved, skipped = [], []
     for sample in samples:
@@ -148,8 +177,8 @@ def make_plan(samples: Sequence[Sample], settings: Settings, checkpoint: Checkpo
     parts = choose_parts(resolved, settings, checkpoint)
     for sample in resolved:
         _check_parts(sample, parts)
-    if world_size > 1:
-        raise InputError(f"running on {world_size} ranks is not supported; start one process")
-    sizes = (settings.dp_shard_size, settings.dp_replicate_size, settings.cp_size, settings.cfgp_size)
-    dims = ParallelDims.for_inference(world_size, settings.parallelism_preset, *sizes)
-    return Plan(settings, checkpoint, tuple(resolved), parts, dims, tuple(skipped))
+    dims, warnings = _dims(settings, checkpoint, world_size), []
+    if dims.cfgp > 1 and settings.use_batched_cfg:
+        settings = settings.model_copy(update={"use_batched_cfg": False})
+        warnings.append("--use-batched-cfg is off, because CFG parallelism is on; --cfgp-size 1 turns that off instead")
+    return Plan(settings, checkpoint, tuple(resolved), parts, dims, tuple(skipped), tuple(warnings))

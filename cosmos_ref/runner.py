@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from .benchmark import Benchmark, Stopwatch, peak_memory, reset_peak_memory
 from .engine import Engine, Result
 from .outputs import write_failure, write_result
+from .parallel.ranks import SampleError, gather
 from .plan import Job
 
 log = logging.getLogger("cosmos_ref")
@@ -38,14 +39,20 @@ def log_files(folder: Path) -> Iterator[None]:
 class Runner:
     def __init__(self, engine: Engine, output_dir: Path) -> None:
         self._engine, self._settings, self._output_dir = engine, engine.plan.settings, output_dir
+        self._replica = engine.replica
         self._benchmark = Benchmark(self._settings.warmup > 0)
 
-    def run(self, batches: Sequence[Sequence[Job]]) -> bool:
-        """Returns whether every sample succeeded."""
-        succeeded = self._run_all(batches)
-        if self._settings.benchmark:
+    def run(self) -> bool:
+        """Returns whether every sample succeeded, on every rank."""
+        engine, replica = self._engine, self._replica
+        succeeded = self._run_all(engine.plan.batches(replica.index, replica.count))
+        if engine.shards:
+            engine.shards.finish()
+        everyone = gather((succeeded, self._benchmark.batches * replica.leads), engine.plan.dims.world_size)
+        if self._settings.benchmark and replica.rank == 0:
+            self._benchmark.batches = [batch for _, batches in everyone for batch in batches]
             (self._output_dir / "benchmark.json").write_text(self._benchmark.dumps(), encoding="utf-8")
-        return succeeded
+        return all(succeeded for succeeded, _ in everyone)
 
     def _run_all(self, batches: Sequence[Sequence[Job]]) -> bool:
         succeeded = True
@@ -59,15 +66,20 @@ class Runner:
         try:
             results = self._passes(batch)
         except Exception as error:
+            # Any other error may have struck one rank alone, in the middle of an exchange. That must end the job.
+            if self._replica.size > 1 and not isinstance(error, SampleError | FloatingPointError):
+                raise
             if len(batch) > 1:
                 log.warning("a batch failed (%s), so its samples run one by one", error)
                 return self._run_all([[job] for job in batch])
-            folder, sample = self._output_dir / batch[0].folder, batch[0].sample
-            log.error("%s failed with seed %d: %s", folder, sample.seed, error)
-            log.debug("%s", traceback.format_exc())
-            write_failure(folder, sample, f"{type(error).__name__}: {error}", traceback.format_exc())
+            if self._replica.leads:
+                folder, sample = self._output_dir / batch[0].folder, batch[0].sample
+                log.error("%s failed with seed %d: %s", folder, sample.seed, error)
+                log.debug("%s", traceback.format_exc())
+                message = str(error) if isinstance(error, SampleError) else f"{type(error).__name__}: {error}"
+                write_failure(folder, sample, message, traceback.format_exc())
             return False
-        for job, result in zip(batch, results, strict=True):
+        for job, result in zip(batch, results, strict=True) if self._replica.leads else ():
             md5 = write_result(folder := self._output_dir / job.folder, result, self._engine)
             log.info("%s: seed %d, %s", folder, job.sample.seed, ", ".join(map(" ".join, md5.items())))
         return True
@@ -83,10 +95,13 @@ class Runner:
         passes = []
         if settings.benchmark:
             reset_peak_memory(device)
-        with Progress(*columns, console=Console(stderr=True)) as progress:
+        with Progress(*columns, console=Console(stderr=True), disable=self._replica.rank > 0) as progress:
             advance = partial(progress.advance, progress.add_task(title, total=steps * count))
             for index in range(count):
-                is_profiled, watch = settings.profile and index == (settings.warmup or count) - 1, Stopwatch(device)
+                is_profiled, watch = (
+                    settings.profile and self._replica.leads and index == (settings.warmup or count) - 1,
+                    Stopwatch(device),
+                )
                 with self._profiler(batch[0]) if is_profiled else nullcontext(), watch("OmniInference.generate_batch"):
                     results = self._engine.run_batch(samples, advance, watch)
                 first = first or results

@@ -1,7 +1,9 @@
 """What several test modules share."""
 
 import csv
+import json
 import os
+import shutil
 import subprocess
 import sys
 import warnings
@@ -79,3 +81,16 @@ def python(*arguments, **variables):
     done = subprocess.run(command, cwd=ROOT, env=inherited | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+SIGMAS = [1, 0.9375, 0.8333333333333334, 0.625]
+
+
+def distilled(checkpoint, folder):
+    """A copy of an embedded checkpoint that asks for the 4-step sampler."""
+    from cosmos_ref.checkpoint.source import EMBEDDED
+
+    copy = shutil.copytree(EMBEDDED / checkpoint, folder / "distilled")
+    sampler = {"fixed_step_sampler_config": {"t_list": SIGMAS, "sample_type": "sde"}}
+    (copy / "scheduler/scheduler_config.json").write_text(json.dumps(sampler))
+    return copy

@@ -29,15 +29,17 @@ class Step:
 
 Hidden = dict[int, Tensor]
 """The tower's output for each branch of a `Step`."""
+Forward = Callable[[Tensor, Sequence[Branch]], Tensor]
+"""The model itself, or its context-parallel form."""
 
 
-def run_tower(model: Cosmos3, steps: Sequence[Step], groups: Sequence[Sequence[int]]) -> list[Hidden]:
+def run_tower(forward: Forward, steps: Sequence[Step], groups: Sequence[Sequence[int]]) -> list[Hidden]:
     """One forward for each group of branches: [[0], [1]] is sequential guidance, and [[0, 1]] batched."""
     results: list[Hidden] = [{} for _ in steps]
     for group in groups:
         if asked := [(i, role) for role in group for i, step in enumerate(steps) if role in step.branches]:
             tokens = [steps[i].tokens for i, _ in asked]
-            hidden = model(torch.cat(tokens), [steps[i].branches[role] for i, role in asked])
+            hidden = forward(torch.cat(tokens), [steps[i].branches[role] for i, role in asked])
             for (i, role), part in zip(asked, hidden.split([*map(len, tokens)]), strict=True):
                 results[i][role] = part
     return results

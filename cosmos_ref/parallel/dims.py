@@ -59,6 +59,8 @@ class ParallelDims:
         """What every path that does not train uses. It pins inference mode; the preset fills the sizes left at 0."""
         cfgp = cfgp or (min(2, world_size) if preset == "latency" else 1)
         cp = cp or (max(1, min(MAX_CP, world_size // cfgp)) if preset == "latency" else 1)
+        if dp_replicate and not dp_shard:
+            dp_shard = max(1, world_size // dp_replicate)
         return cls(world_size, dp_shard, dp_replicate or -1, cp, cfgp, enable_inference_mode=True)
 
     @property

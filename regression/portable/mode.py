@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from . import UnsupportedOp, attention, convolution, fourier, norms, random, resampling, solving, uniform  # noqa: F401
+from . import UnsupportedOp, attention, collectives, convolution, fourier, norms, random, resampling, solving, uniform  # noqa: F401
 from .memory import cache_scope
 from .rules import EXACT, RULES, Rule
 
@@ -175,6 +175,8 @@ def _handler(op: OpOverload) -> Handler:
         return op  # Bookkeeping, such as the version check that torchvision makes when it is imported.
     if op.namespace == "prims":
         return _primitive(op)
+    if op.namespace in collectives.NAMESPACES:
+        return collectives.handler(op)
     if op.namespace == "aten":
         if functional in EXACT:
             return op

@@ -107,3 +107,18 @@ def test_pruning_frees_gpu_memory(checkpoint):
 
     (pruned, small), (full, large) = allocated(True), allocated(False)
     assert full - pruned >= 2 * (size(large) - size(small))  # Two bytes for each bfloat16 weight.
+
+
+def test_a_batch_equals_its_samples_one_by_one(checkpoint, device, sample_of):
+    samples = [
+        sample_of("wam", num_steps=2),
+        question(max_new_tokens=3),
+        image(resolution="64", num_steps=3, guidance=1, seed=4),
+        sample_of("reasoner_video", max_new_tokens=5, do_sample=True),
+    ]
+    engine = engine_for(samples, checkpoint, device=device, numerics="portable")
+    alone, calls = [digest(engine.run(sample).outputs) for sample in samples], forwards(engine)
+    tokens = []
+    engine.model.lm_head.register_forward_hook(lambda _, x, __: tokens.append(len(x[0])))
+    assert [digest(result.outputs) for result in engine.run_batch(samples)] == alone
+    assert [len(texts) for _, texts in calls] == [2, 1, 2, 1, 1] and tokens == [1, 1, 2, 2, 1, 1]

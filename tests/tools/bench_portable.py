@@ -60,7 +60,7 @@ def edge_width(device):
 
 
 def embedded(device):
-    (example,), _ = load_samples([DATA / "t2i.json"], {"seed": 0})
+    (example,), _ = load_samples([DATA / "inputs/omni/t2i.json"], {"seed": 0})
     samples = {
         "text2image, 256 tier, 50 steps": image(num_steps=50),
         "text2image, 480 tier, 50 steps": image(num_steps=50, resolution="480"),

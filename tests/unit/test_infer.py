@@ -10,10 +10,13 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from cosmos_ref.checkpoint.source import EMBEDDED
+from cosmos_ref import Settings
+from cosmos_ref.checkpoint.source import EMBEDDED, find_checkpoint
 from cosmos_ref.cli import main
+from cosmos_ref.model.network import Cosmos3
+from cosmos_ref.plan import make_plan
 from regression import digest
-from tests.support import DATA, python
+from tests.support import DATA, image, python
 
 
 def infer(out, *flags):
@@ -27,7 +30,7 @@ def record(folder):
 
 
 def test_upstreams_examples_write_upstreams_layout(tmp_path):
-    inputs = (DATA / "t2i.json", DATA / "reasoner.json")
+    inputs = (DATA / "inputs/omni/t2i.json", DATA / "inputs/reasoner/reasoner.json")
     python("-m", "cosmos_ref", "infer", "-i", *inputs, "-o", tmp_path, "--seed=0", "--debug", "--no-diffusion-cache")
     each = ("output.safetensors", "sample_args.json", "sample_outputs.json")
     assert {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()} == {
@@ -67,8 +70,6 @@ def test_output_i_uses_seed_plus_i(tmp_path):
 
 
 def test_flags_reach_the_model(tmp_path, monkeypatch):
-    from cosmos_ref.model.network import Cosmos3
-
     seen, forward = [], Cosmos3.forward
     monkeypatch.setattr(Cosmos3, "forward", lambda model, *args: seen.append(len(args[1])) or forward(model, *args))
     assert infer(tmp_path, "--prompt", "x", "--use-batched-cfg", "--guidance-interval", 900, 1000) == 0
@@ -82,7 +83,7 @@ def test_flags_reach_the_model(tmp_path, monkeypatch):
     ("flags", "message"),
     [
         ([], "-i, or a --prompt"),
-        (["-i", DATA / "t2i.json", "--guidance", "9"], "guidance"),
+        (["-i", DATA / "inputs/omni/t2i.json", "--guidance", "9"], "guidance"),
         (["-i", DATA / "absent.json"], "absent.json"),
         (["--prompt", "x", "--checkpoint-path", "Cosmos3-Huge"], "Cosmos3-Edge"),
         (["--prompt", "x", "--checkpoint-path", DATA], "neither a DCP"),
@@ -149,3 +150,39 @@ def test_a_full_disk_leaves_the_earlier_result_whole(tmp_path, monkeypatch, caps
     monkeypatch.setattr(Path, "write_bytes", write_bytes)
     assert infer(tmp_path, "--prompt", "y") != 0
     assert "No space left" in capsys.readouterr().err and files() == before
+
+
+def test_the_benchmark_times_each_batch_and_changes_no_byte(tmp_path):
+    flags = ("--prompt", "x", "--seed", 0, "-n", 2, "--resolution", 64)
+    assert infer(tmp_path / "a", *flags, "--benchmark", "--warmup", 1, "--num-iterations", 2, "--profile") == 0
+    assert infer(tmp_path / "b", *flags) == 0
+    assert record(tmp_path / "a/sample/1")["md5"] == record(tmp_path / "b/sample/1")["md5"]
+    report, timer = json.loads((tmp_path / "a/benchmark.json").read_text()), "OmniMoTModel.decode"
+    assert [batch["samples"] for batch in report["batches"]] == [["sample/0"], ["sample/1"]]
+    assert (len(report["all"][timer]), len(report["all"][f"[warmup] {timer}"])) == (4, 2)
+    assert report["average"][timer] == pytest.approx(sum(report["all"][timer]) / 4)
+    assert report["batches"][0]["peak_memory_bytes"] > 1 << 20 and (tmp_path / "a/sample/0/profile.json.gz").exists()
+
+
+def test_batches_fill_in_order_by_samples_or_tokens():
+    samples = [image(name=name, resolution=tier) for name, tier in zip("abcd", ("256", "64", "480", "64"), strict=True)]
+
+    def batches(**settings):
+        plan = make_plan(samples, Settings(**settings), find_checkpoint("tiny-edge"))
+        return ["".join(job.sample.name for job in batch) for batch in plan.batches()]
+
+    assert (batches(), batches(max_num_seqs=3), batches(max_model_len=68)) == (
+        [*"abcd"],
+        ["abc", "d"],
+        ["ab", "c", "d"],
+    )
+
+
+def test_a_blocked_prompt_costs_no_forward_and_spares_its_batch(tmp_path, monkeypatch):
+    lines = tmp_path / "in.jsonl"
+    lines.write_text("\n".join(image(name=word, prompt=word).model_dump_json() for word in ("porn", "corn")))
+    seen, encode = [], Cosmos3.encode_text
+    monkeypatch.setattr(Cosmos3, "encode_text", lambda model, ids: seen.append(ids) or encode(model, ids))
+    assert infer(tmp_path, "-i", lines, "--max-num-seqs", 2, "--keep-going") == 1
+    assert "blocklist" in record(tmp_path / "porn")["message"] and record(tmp_path / "corn")["status"] == "success"
+    assert len(seen) == 2

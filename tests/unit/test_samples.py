@@ -115,3 +115,13 @@ def test_prompts():
     assert negative_prompt(*sample(negative_metadata_mode="inverse")) == (
         "The video is not 0.0 seconds long and is not of 24 FPS. This video is not of 480x832 resolution."
     )
+
+
+def test_a_defaults_file_lies_between_the_built_in_defaults_and_the_sample(tmp_path):
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d/avoid.txt").write_text("blur\n")
+    (tmp_path / "d/own.json").write_text('{"shift": 2, "fps": 8, "negative_prompt_file": "avoid.txt"}')
+    (sample,) = load(tmp_path, '{"defaults_file": "d/own.json", "fps": 9}')
+    assert (sample.shift, sample.fps, sample.negative_prompt, sample.num_steps) == (2, 9, "blur", 35)
+    (tmp_path / "d/own.json").write_text('{"negative_prompt": null, "negative_prompt_file": "neg_prompts.json"}')
+    assert load(tmp_path, '{"defaults_file": "d/own.json"}') == load(tmp_path, "{}")

@@ -1,0 +1,74 @@
+"""The processes of a run, and what they tell each other. With one process, nothing here touches torch.distributed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..errors import InputError
+from .dims import ParallelDims
+
+# A rank that has finished waits for the slowest. One that dies is noticed by torchrun and by its closed sockets.
+PATIENCE = timedelta(days=1)
+Value = TypeVar("Value")
+
+
+def world_size() -> int:
+    if not (size := os.environ.get("WORLD_SIZE") or "1").isdecimal():
+        raise InputError(f"WORLD_SIZE is {size!r}, which is not a number")
+    return max(int(size), 1)
+
+
+@contextmanager
+def process_group(size: int, device: torch.device) -> Iterator[None]:
+    """Join the other ranks, unless there are none or the caller has."""
+    if size == 1 or dist.is_initialized():
+        yield
+        return
+    if "RANK" not in os.environ:
+        raise InputError(f"WORLD_SIZE is {size}, but RANK is not set; start the ranks with torchrun")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    yield
+    dist.destroy_process_group()  # Not after an error: it would wait for ranks that are still at work.
+
+
+def gather(value: Value, size: int, group: Any = None) -> list[Value]:
+    """`value` from each of the `size` ranks of `group`."""
+    values = [value] * size
+    if size > 1:
+        dist.all_gather_object(values, value, group)
+    return values
+
+
+class Replica:
+    """The cp x cfgp consecutive ranks that work on the same samples. The first decodes, runs guardrails and writes."""
+
+    def __init__(self, dims: ParallelDims) -> None:
+        self.rank = dist.get_rank() if dims.world_size > 1 else 0
+        self.size = dims.cp * dims.cfgp
+        self.index, self.count = self.rank // self.size, dims.world_size // self.size
+        self.leads = self.rank % self.size == 0
+        self._group = dist.new_subgroups(self.size, timeout=PATIENCE, backend="gloo")[0] if self.size > 1 else None
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """If any of its ranks fails in this block, all do. The block must not communicate."""
+        try:
+            yield
+        except Exception as error:
+            gather(f"{type(error).__name__}: {error}", self.size, self._group)
+            if self.size == 1:
+                raise
+            raise SampleError(f"{type(error).__name__}: {error}") from error
+        if messages := [*filter(None, gather("", self.size, self._group))]:
+            raise SampleError(messages[0])
+
+
+class SampleError(RuntimeError):
+    """A failure that every rank of the replica knows of, so that they can go on together."""

@@ -1,0 +1,72 @@
+"""FSDP2 for inference: each rank reads and holds its share of the towers, and the ranks may do uneven work."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from regression import digest
+from regression.checkpoint.rows import read_rows
+
+from ..checkpoint.load import Match
+from ..model.network import Cosmos3
+
+_FINISHED = -1
+
+
+class Shards:
+    """A gather needs every rank. So before each, the ranks say which unit they want, and lend their shards in turn."""
+
+    def __init__(self, model: Cosmos3, mesh: DeviceMesh, independent: bool) -> None:
+        """`independent`: the ranks of `mesh` work on different samples. The heads and final norms are not sharded."""
+        generator = model.generator.layers if model.parts.include_gen_pathway else []
+        self._units: list[Any] = [model.embed_tokens, *model.reasoner.layers, model.lm_head, *generator]
+        self._mesh, self._independent, self._last = mesh, independent, -1
+        for index, unit in enumerate(self._units):
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+            if independent:
+                unit.register_forward_pre_hook(partial(self._wait_for, index), prepend=True)
+
+    def load(self, match: Match, device: torch.device) -> dict[str, str]:
+        """What `Match.load` does, reading only this rank's rows."""
+        match.check()
+        state, digests = match.module.state_dict(), {}
+        for key, empty in state.items():
+            if isinstance(empty, DTensor):
+                each, rank = -(-len(empty) // self._mesh.size()), self._mesh.get_local_rank()
+                start, stop = (min(i * each, len(empty)) for i in (rank, rank + 1))
+                entry = match.contents.entries.get(match.names[key])  # A rule may let it be absent, and so zero.
+                rows = read_rows(entry, start, stop) if entry else torch.zeros(stop - start, *empty.shape[1:])
+                rows = rows.to(device, empty.dtype)
+                state[key] = DTensor.from_local(
+                    rows, self._mesh, empty.placements, shape=empty.shape, stride=empty.stride()
+                )
+                digests[key] = digest(state[key].full_tensor())
+            else:
+                state[key] = match.read(key, empty).to(device)
+                digests[key] = digest(state[key])
+        match.module.requires_grad_(False).eval().load_state_dict(state, assign=True)
+        return digests
+
+    def _wait_for(self, wanted: int, *_: Any) -> None:
+        while True:
+            everyone = torch.empty(self._mesh.size(), dtype=torch.int64, device="cpu")
+            dist.all_gather([*everyone.split(1)], everyone.new_tensor([wanted]), self._mesh.get_group())
+            waiting = set(everyone.tolist()) - {_FINISHED}
+            if not waiting:
+                return
+            # Units are served in the order of a forward, round and round, so that no rank starves.
+            self._last = min(waiting, key=lambda index: (index - self._last - 1) % len(self._units))
+            if self._last == wanted:
+                return
+            self._units[self._last].unshard()
+            self._units[self._last].reshard()
+
+    def finish(self) -> None:
+        """Lend this rank's shards until every rank has finished."""
+        if self._independent:
+            self._wait_for(_FINISHED)

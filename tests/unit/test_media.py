@@ -1,0 +1,172 @@
+import io
+import json
+import re
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from cosmos_ref import InputError
+from cosmos_ref.cli import main
+from cosmos_ref.encode import mp4
+from cosmos_ref.samples import download
+from cosmos_ref.samples.actions import DOMAINS, read_actions
+from cosmos_ref.samples.media import read_frames, read_sound, sample_frames
+from tests import media
+from tests.support import DATA
+
+PICTURE = media.frames(1, 21, 34)
+
+
+def saved(path, image, **options):
+    image.save(path, **options)
+    return read_frames(str(path))
+
+
+def test_images_as_people_save_them(tmp_path):
+    rgb, grey = Image.fromarray(PICTURE[0]), PICTURE[0, ..., 0]
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    assert (saved(tmp_path / "a b.PNG", rgb.convert("RGBA")) == PICTURE).all()
+    assert (saved(tmp_path / "é.webp", rgb, lossless=True) == PICTURE).all()
+    assert (saved(tmp_path / "c.png", rgb.rotate(90, expand=True), exif=turned) == PICTURE).all()
+    for image in (Image.fromarray(grey), Image.fromarray(grey.astype("uint16") * 257)):
+        assert (saved(tmp_path / "d.png", image) == PICTURE[..., :1]).all()
+
+
+def test_videos_of_odd_size_from_either_end_and_rotated(tmp_path):
+    path, frames = str(media.write_video(tmp_path / "a.mp4", 7, 21, 35)), media.frames(7, 21, 35)
+    assert (read_frames(path, 5) == frames[:5]).all() and (read_frames(path, 5, "last") == frames[2:]).all()
+    assert len(read_frames(path, 99)) == 7
+    chosen, fps = sample_frames(path, 2)
+    assert (chosen == frames[::2]).all() and fps == pytest.approx(4 / 7 * 6)
+    rotated = str(media.write_video(tmp_path / "b.mp4", 1, 21, 35, rotation=90))
+    assert (read_frames(rotated)[0] == np.rot90(frames[0])).all()
+
+
+def test_sound_is_resampled_and_fitted(tmp_path):
+    sound = read_sound(str(media.write_sound(tmp_path / "a.wav", 2400, 24000, 1)), 48000, 2, 6000)
+    assert sound.shape == (2, 6000) and (sound[0] == sound[1]).all()
+    assert sound[0, 4700:4790].any() and not sound[:, 4810:].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.png", b""),
+        ("a.png", b"\x89PNG\r\n\x1a\n"),
+        ("a.mp4", b"text"),
+        ("a.mp4", b"ffconcat version 1.0\nfile b.mp4\n"),
+    ],
+)
+def test_damaged_media_and_playlists_are_named(tmp_path, name, content):
+    media.write_video(tmp_path / "b.mp4")
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"cannot read .*{name}"):
+        read_frames(str(tmp_path / name))
+
+
+def test_too_many_pixels_are_refused_before_decoding(tmp_path):
+    with pytest.raises(InputError, match="9000x9000; the limit"):
+        saved(tmp_path / "a.png", Image.new("1", (9000, 9000)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[[1, 2]]", "holds 1 steps, but action_chunk_size is 2"),
+        ("[[1, 2], [3]]", "step 1 has 1 values, but the action width is 2"),
+        ("[[1, 2], [3, NaN]]", "finite"),
+        ('{"a": 1}', "not an array"),
+    ],
+)
+def test_bad_actions(tmp_path, text, message):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_actions(tmp_path / "a.json", 2, 2)
+
+
+def test_an_mp4_plays_back_its_frames_and_sound():
+    pixels = torch.linspace(0.1, 0.9, 15).view(3, 5, 1, 1).expand(3, 5, 32, 48)
+    tone = torch.sin(torch.arange(24000) * torch.tensor([[0.05], [0.11]])) / 2
+    data = mp4(pixels, 10, 10, tone, 48000)
+    with av.open(io.BytesIO(data)) as container:
+        assert (container.streams.video[0].average_rate, container.streams.video[0].profile) == (10, "High")
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    with av.open(io.BytesIO(data)) as container:
+        heard = np.concatenate([frame.to_ndarray() for frame in container.decode(audio=0)], 1)
+    assert np.abs(frames - 255 * pixels.permute(1, 2, 3, 0).numpy()).max() < 5
+    assert np.abs(heard[:, 2000:22000] - tone[:, 2000:22000].numpy()).mean() < 0.01
+
+
+class Scripted(media.QuietFiles):
+    """`/N/...` fails with status N the first time; `/short` ends early; `/to/URL` redirects."""
+
+    seen = ()
+
+    def do_GET(self):
+        self.seen.append((self.path, self.headers["Authorization"]))
+        word, _, rest = self.path[1:].partition("/")
+        is_first = [path for path, _ in self.seen].count(self.path) == 1
+        self.send_response(302 if word == "to" else int(word) if word.isdigit() and is_first else 200)
+        self.send_header("Location", rest)
+        self.send_header("Content-Length", "9" if word == "short" else "4")
+        self.end_headers()
+        self.wfile.write(b"data")
+
+
+def test_downloads_retry_resume_and_keep_the_token_at_home(tmp_path, monkeypatch):
+    path = tmp_path / "in/vision.png"
+    monkeypatch.setattr(Scripted, "seen", seen := [])
+    monkeypatch.setattr(download, "WAITS", (0, 0))
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    with media.serving(tmp_path, Scripted) as hub, media.serving(tmp_path, Scripted) as other:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub)
+        for _ in range(2):
+            download.fetch(f"{other}/503/{hub}", path)
+        download.fetch(f"{hub}/to/{other}/a b", path)
+        assert [token for _, token in seen] == [None, None, "Bearer secret", None]
+        for url, attempts in ((f"{other}/404/a", 1), (f"{other}/short", 3)):
+            seen.clear()
+            with pytest.raises(InputError, match="cannot download"):
+                download.fetch(url, path)
+            assert len(seen) == attempts
+        monkeypatch.setattr(download, "MAX_BYTES", 3)
+        with pytest.raises(InputError, match="larger than the limit"):
+            download.fetch(f"{other}/large", path)
+    assert sorted(file.name for file in path.parent.iterdir()) == ["vision.png", "vision.png.meta"]
+    assert path.read_bytes() == b"data"
+
+
+def serve_examples(folder, url):
+    """Upstream's sample files with their host changed to `url`, and a stand-in for each file that they name."""
+    for source in (DATA / "inputs").glob("*/*"):
+        text = re.sub(r"https://github.com/[^\"]*/inputs/\w+/", f"{url}/", source.read_text("utf-8"))
+        (folder / source.name).write_text(text, "utf-8")
+        for fields in map(json.loads, text.splitlines() if source.suffix == ".jsonl" else [text]):
+            if "vision_path" in fields and not (path := folder / fields["vision_path"].rpartition("/")[2]).exists():
+                media.write_video(path) if path.suffix == ".mp4" else media.write_image(path)
+            if "action_path" in fields:
+                path = folder / fields["action_path"].rpartition("/")[2]
+                media.write_actions(path, fields["action_chunk_size"], DOMAINS[fields["domain_name"]].width)
+        yield folder / source.name
+
+
+def test_all_of_upstreams_examples_run_with_media_from_a_server(tmp_path):
+    """The flags only make the outputs small."""
+    small = "--num-steps 1 --image-size 64 --resolution 64 --max-new-tokens 2 --negative-prompt a --dtype float32"
+    with media.serving(tmp_path) as url:
+        inputs = [*map(str, serve_examples(tmp_path, url))]
+        flags = ["-o", str(tmp_path / "out"), "--checkpoint-path", "tiny-nano", "--device", "cpu", *small.split()]
+        assert main(["infer", "-i", *inputs, *flags]) == 0
+    records = [json.loads(path.read_text()) for path in tmp_path.glob("out/*/sample_outputs.json")]
+    assert (len(inputs), len(records)) == (19, 79)
+    for record in records:
+        args, (output,) = record["args"], record["outputs"]
+        predicts = args["model_mode"] in ("wam", "inverse_dynamics")
+        shape = (args["action_chunk_size"], DOMAINS[args["domain_name"]].width) if predicts else ()
+        assert np.shape(output["content"].get("action")) == shape
+        assert ("sound" in record["md5"]) == (args["name"] in ("t2vs", "i2vs"))
+        assert record["guardrails"] == ["blocklist"]
