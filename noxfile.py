@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -14,7 +15,7 @@ ROOT = Path(__file__).parent
 ENVIRONMENT = ROOT / ".nox" / "shared"
 PYTHON = str(ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin") / "python")
 INSTALLS = (
-    ("--editable", ".[cosmos,face-blur,dev]"),
+    ("--editable", ".[cosmos,dev]"),
     ("--no-deps", "retinaface-pytorch==0.0.7"),  # Its network needs none of the 41 packages that it declares.
 )
 
@@ -44,10 +45,15 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code, and mypy on the source."""
+    """ruff on all code, mypy on the source, and zizmor and actionlint on the workflows."""
     _python(session, "-m", "ruff", "check", *session.posargs)
     _python(session, "-m", "ruff", "format", "--check")
     _python(session, "-m", "mypy")
+    session.run(str(Path(PYTHON).with_name("zizmor")), "--offline", "--quiet", ".github")
+    if shutil.which("actionlint"):
+        session.run("actionlint")
+    else:
+        session.warn("NOT RUN: actionlint is not on PATH")
 
 
 @nox.session
@@ -65,6 +71,18 @@ def gpu_regression(session: nox.Session) -> None:
     if not has_cuda:
         stop = session.error if os.environ.get("CI", "").lower() in ("true", "1") else session.skip
         stop("no CUDA device: the cases passed on CPU, but none ran on a GPU and the GPU-only ones did not run at all")
+
+
+@nox.session
+def compare(session: nox.Session) -> None:
+    """Base against head on this machine, as a table for a PR: `-- --base main`."""
+    _python(session, "-m", "regression", "compare", *session.posargs)
+
+
+@nox.session
+def faults(session: nox.Session) -> None:
+    """Plant faults and harmless changes, and count what the gate makes of them."""
+    _python(session, "-m", "tests.tools.faults", *session.posargs)
 
 
 @nox.session

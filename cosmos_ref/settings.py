@@ -15,7 +15,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     checkpoint_path: Annotated[str, BeforeValidator(str)] = Field(
-        default=DEFAULT, description="a folder, tiny-edge, tiny-nano, Cosmos3-Edge, Cosmos3-Nano or Cosmos3-Super"
+        default=DEFAULT, description="a folder, an embedded checkpoint, or a published one such as Cosmos3-Edge"
     )
     config_file: Path | None = Field(
         default=None, description="upstream's config, or a published-layout folder, for a DCP"

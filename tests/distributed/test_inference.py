@@ -82,7 +82,7 @@ def test_many_ranks_give_the_bytes_of_one(ranks, sample_of, tmp_path, record_pro
     assert all(0 < rank["rows"] < whole for each in facts.values() for rank in each)
     assert facts["dp"][0]["held"] < facts["cp"][0]["held"]
     if ranks == 2:
-        assert done.stderr.count("--use-batched-cfg is off") == 1
+        assert (tmp_path / "dp-cfgp/console.log").read_text().count("--use-batched-cfg is off") == 1
         settings = read(tmp_path / "dp-cfgp/image/sample_outputs.json")["settings"]
         assert (settings["use_batched_cfg"], settings["cfgp_size"]) == (False, 2)
 

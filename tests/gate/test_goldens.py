@@ -2,6 +2,7 @@
 
 import pytest
 
+from regression.residency import bytes_by_module
 from tests.support import FAMILIES, engine_for, image, question
 
 IMAGES = {
@@ -28,6 +29,8 @@ QUESTIONS = {
 def check(golden, sample, checkpoint, device, settings):
     engine = engine_for([sample], checkpoint, device=device, numerics="portable", **settings)
     golden.inputs(weights=engine.weights, prompt=sample.prompt)
+    golden.keys(engine.model)
+    golden.memory(bytes_by_module(engine.resident()))
     assert engine.run(sample).outputs == golden
 
 

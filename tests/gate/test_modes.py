@@ -2,6 +2,7 @@
 
 import pytest
 
+from regression.residency import bytes_by_module
 from tests.media import EVERY_MODE
 from tests.support import FAMILIES, distilled, engine_for
 
@@ -9,6 +10,8 @@ from tests.support import FAMILIES, distilled, engine_for
 def check(golden, device, checkpoint, sample, **settings):
     engine = engine_for([sample], checkpoint, device=device, numerics="portable", dtype="float32", **settings)
     golden.inputs(weights=engine.weights, prompt=sample.prompt)
+    golden.keys(engine.model)
+    golden.memory(bytes_by_module(engine.resident()))
     assert engine.run(sample).outputs == golden
 
 

@@ -14,7 +14,10 @@ from tempfile import TemporaryDirectory
 from tests.support import ROOT
 from tests.tools import machines
 
-GOLDENS = ("tests/gate/test_goldens.py", "tests/gate/test_op_goldens.py", "tests/models/test_models.py::test_golden")
+GOLDENS = (
+    *(f"tests/gate/test_{name}.py" for name in ("goldens", "modes", "op_goldens")),
+    "tests/models/test_models.py::test_golden",
+)
 X86 = platform.machine() in ("x86_64", "AMD64")
 
 

@@ -79,7 +79,7 @@ def test_offloaded_weights_stay_on_the_host(guarded, offload, home):
 
 def test_the_guardrail_runs_unless_turned_off(guarded, tmp_path):
     def record(flag):
-        arguments = ["-i", DATA / "t2i.json", "--checkpoint-path", guarded, "-o", tmp_path / flag, flag]
+        arguments = ["-i", DATA / "inputs/omni/t2i.json", "--checkpoint-path", guarded, "-o", tmp_path / flag, flag]
         assert main(["infer", *map(str, arguments), "--num-steps", "1", "--resolution", "256", "--seed", "0"]) == 0
         return json.loads(next((tmp_path / flag).rglob("sample_outputs.json")).read_text())
 
