@@ -1,5 +1,6 @@
 """What a failed comparison leaves in `.regress/pending`, and the outputs of passing ones in `.regress/known`."""
 
+import argparse
 import io
 import json
 import re
@@ -146,7 +147,17 @@ def find(source: Path) -> Iterator[Found]:
         yield Found(Pending.loads(read(name), name), name, read)
 
 
-def gather(root: Path, sources: list[Path]) -> list[Found]:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The arguments of `gather`."""
+    where = "a folder or zip file from CI; default: .regress/pending"
+    parser.add_argument("sources", nargs="*", type=Path, metavar="SOURCE", help=where)
+    parser.add_argument("-k", "--only", default="", metavar="TEXT", help="only the tests whose name holds this")
+    parser.add_argument("--root", type=Path, help="pytest's root directory; default: found from the current one")
+
+
+def gather(root: Path, sources: list[Path], only: str = "") -> list[Found]:
     """With no `sources`, what this checkout's own runs left."""
+    if not root.is_dir():
+        raise ValueError(f"{root} is not a folder")
     own = root / FOLDER / "pending"
-    return [found for source in sources or [own] * own.exists() for found in find(source)]
+    return [x for source in sources or [own] * own.exists() for x in find(source) if only in x.pending.test]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -71,6 +72,12 @@ def read_text(golden: Path) -> str | None:
         return golden.read_text(encoding="utf-8-sig", errors="replace")
     except FileNotFoundError:
         return None
+
+
+def is_golden(path: Path) -> bool:
+    """Whether this file is one of ours, even a damaged one."""
+    with path.open("rb") as file:
+        return re.search(rb'"format": \d+,\s+"portable":', file.read(256)) is not None
 
 
 def has_types(cls: Any, stored: dict[str, Any]) -> bool:

@@ -21,12 +21,16 @@ _STRIDE = (math.sqrt(5) - 1) / 2  # Falls into step with no row or channel.
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    value = plain(value)
+    value = value if _is_numeric_array(value) else plain(value)
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(item)
-    elif isinstance(value, int | float) or _is_plain_tensor(value):
+    elif isinstance(value, int | float) or _is_plain_tensor(value) or _is_numeric_array(value):
         yield value
+
+
+def _is_numeric_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
 def _is_plain_tensor(value: Any) -> bool:
@@ -44,6 +48,8 @@ def _host(x: "Tensor") -> np.ndarray:
 
 def as_array(value: Any) -> np.ndarray | None:
     """A tensor, an image, a number or a table of numbers; None for anything else."""
+    if _is_numeric_array(value):
+        return value
     value = plain(value)
     if _is_plain_tensor(value):
         with unobserved():
@@ -70,6 +76,8 @@ def sample(value: Any, count: int) -> np.ndarray:
         if is_tensor(leaf):
             with unobserved():
                 parts.append(_host(leaf.detach().flatten()[_positions(leaf.numel(), count)]).ravel())
+        elif isinstance(leaf, np.ndarray):
+            parts.append(leaf.flat[_positions(leaf.size, count)])
         else:
             parts.append(np.array([leaf if isinstance(leaf, float) or abs(leaf) < 1 << 63 else math.inf]))
     numbers = np.concatenate(parts)

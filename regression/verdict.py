@@ -8,6 +8,8 @@ from .environment import differences
 from .record import Record
 from .trace import step_of
 
+MAX_MEMORY_LINES = 8
+
 
 class Kind(StrEnum):
     IDENTICAL = "identical"
@@ -58,6 +60,10 @@ def changes(then: Record, now: Record) -> list[str]:
     for name in _changed(then.outputs, now.outputs):
         lines.append(_line("output", name, then.outputs, now.outputs))
         lines += [f"  was {then.previews.get(name)}", f"  now {now.previews.get(name)}"]
+    if lines and sum(then.memory.values()) != sum(now.memory.values()):
+        moved = {name: now.memory.get(name, 0) - then.memory.get(name, 0) for name in then.memory | now.memory}
+        largest = sorted(filter(moved.get, moved), key=lambda name: -abs(moved[name]))[:MAX_MEMORY_LINES]
+        lines += [f"memory of {name}: {moved[name]:+,} bytes" for name in largest]
     return lines
 
 

@@ -1,10 +1,12 @@
 """The pytest plugin. Loading it imports no torch."""
 
 from collections.abc import Generator, Iterator
+from pathlib import Path
 
 import pytest
 
 from ..environment import in_ci
+from . import command
 from .failures import ATTRIBUTE, Failures
 from .fixture import Golden
 from .probe import Probe
@@ -41,6 +43,10 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Failures(config))
 
 
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    return command.CommandFile.from_parent(parent, path=file_path) if command.is_config(file_path) else None
+
+
 def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
     if _PROBE in config.stash or not any("golden" in getattr(item, "fixturenames", ()) for item in session.items):
@@ -55,7 +61,8 @@ def golden(request: pytest.FixtureRequest) -> Iterator[Golden]:
     """Compare a value with its stored digests: `assert value == golden`. Record with `--snapshot-update`."""
     stash = request.config.stash
     probe = stash.get(_PROBE, None)
-    with recording(request.config.getini("golden_trace") and (not probe or probe.variant.traced)) as recorder:
+    traced = request.config.getini("golden_trace") and (not probe or probe.variant.traced)
+    with recording(traced and not command.is_config(request.path)) as recorder:
         fixture = request.node.stash[_FIXTURE] = Golden(request.node, recorder, stash[_REPEATER], probe)
         yield fixture
 

@@ -61,6 +61,10 @@ class Golden:
         """Note the bytes that each module holds, for reports. They are not compared."""
         self._recorder.memory |= {str(name): int(size) for name, size in sizes.items()}
 
+    def show(self, values: Mapping[str, Any]) -> None:
+        """Keep a thumbnail or a few numbers of each of these, for reports. They are not compared."""
+        self._recorder.shown |= values
+
     def __call__(self, name: str) -> "_Named":
         """One of several goldens in a test: `assert logits == golden("logits")`."""
         if not name or name.isdigit():

@@ -20,6 +20,7 @@ class Recorder:
         self.inputs: dict[str, str] = {}
         self.memory: dict[str, int] = {}
         self.keys: dict[str, str] = {}
+        self.shown: dict[str, Any] = {}
         self.log = calls.CallLog()
         self._trace, self._used_portable = trace, watch()
         self._samples: dict[str, str] = {}
@@ -44,7 +45,7 @@ class Recorder:
             modules=modules,
             calls=lines,
             samples=dict(self._samples),
-            sketches=sketch.sketches(outputs),
+            sketches=sketch.sketches({**self.shown, **outputs}),
         )
 
 

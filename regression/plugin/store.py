@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import os
-import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -81,12 +80,6 @@ def goldens_of(item: pytest.Item) -> list[Path]:
 def read(path: Path) -> Record | None:
     text = read_text(path)
     return None if text is None else Record.loads(text)
-
-
-def is_golden(path: Path) -> bool:
-    """Whether this file is one of ours, even a damaged one."""
-    with path.open("rb") as file:
-        return re.search(rb'"format": \d+,\s+"portable":', file.read(256)) is not None
 
 
 class GoldenExtension(SingleFileSnapshotExtension):

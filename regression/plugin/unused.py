@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from ..record import is_golden
 from . import store
 
 _KEY = "regression_unused"
@@ -42,7 +43,7 @@ class UnusedGoldens:
             module = store.module_of(config, golden)
             if store.owner_of(golden) in self._owners or (module.exists() and module not in self._whole_modules):
                 continue
-            if store.is_golden(golden):  # Other tools keep JSON in folders called `golden` too.
+            if is_golden(golden):  # Other tools keep JSON in folders called `golden` too.
                 self._unused.add(str(golden))
         if hasattr(config, "workeroutput"):
             config.workeroutput[_KEY] = sorted(self._unused)

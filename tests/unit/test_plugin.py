@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import ROOT
+from tests.unit.project import fails, goldens, run
 
 CASE = """
 from regression import stage
@@ -17,38 +17,6 @@ def test_case(golden):
 """
 
 
-@pytest.fixture
-def project(pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    pytester.makeini(
-        "[pytest]\naddopts = -p syrupy -p xdist -p regression.plugin -p no:cacheprovider\ngolden_trace = false"
-    )
-    # torch takes seconds to import in each of these many processes, and only the environment record needs it.
-    pytester.makeconftest("""
-        import os, regression.plugin.fixture as fixture
-        fixture.environment = lambda *_: {"threads": os.environ.get("THREADS", "1")}
-    """)
-    return pytester
-
-
-def run(project, *arguments, source=None):
-    if source is not None:
-        project.makepyfile(test_it=source)
-    result = project.runpytest_subprocess(*arguments)
-    return result.ret, result.stdout.str()
-
-
-def goldens(project):
-    return sorted(path.name for path in project.path.glob("golden/**/*") if path.is_file())
-
-
-def fails(outcome, *messages):
-    status, output = outcome
-    assert status == 1 and all(message in output for message in messages), output
-
-
 def test_a_missing_golden_fails_and_a_recorded_one_passes(project):
     fails(run(project, source=CASE), "no golden", "golden/test_it/test_case.json")
     assert not goldens(project)
@@ -58,6 +26,7 @@ def test_a_missing_golden_fails_and_a_recorded_one_passes(project):
 
 
 def test_verdicts(project, monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--golden-no-recheck")
     run(project, "--snapshot-update", source=CASE)
     fails(run(project, source=CASE.replace(", 9]", ", 8]")), "code changed", "output 'numbers'", "was 2 items: 4, 9")
     fails(run(project, source=CASE.replace('d", 2', 'd", 0')), "code changed", "first stage that differs: 'second'")
@@ -73,8 +42,10 @@ def test_verdicts(project, monkeypatch):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ("os.getpid()", "not repeatable"),
+        ("os.getpid()", "neither the global RNG"),
         ("hash('salted')", "not repeatable"),
+        ("random.random()", "the global RNG was used"),
+        ("os.urandom(8)", "state that the test does not reset"),
         ("[golden.seed() * 0, 1]", "the seed does not reach them"),
         ("[1, 1 // (1 - golden.seed()) + 1]", "did not finish in a fresh process with another seed"),
         ("[1.0, float('nan')]", "is NaN"),
@@ -84,7 +55,11 @@ def test_verdicts(project, monkeypatch):
 )
 def test_recording_is_refused(project, value, message):
     fails(
-        run(project, "--snapshot-update", source=f"import os\ndef test_case(golden):\n    assert {value} == golden"),
+        run(
+            project,
+            "--snapshot-update",
+            source=f"import os, random\ndef test_case(golden):\n    assert {value} == golden",
+        ),
         message,
     )
     assert not goldens(project)
@@ -117,22 +92,23 @@ class TestGroup:
 """
 
 
-@pytest.mark.parametrize("workers", ["-n0", "-n2"])
-def test_nothing_is_lost_and_unused_goldens_fail(project, workers):
-    assert run(project, workers, "--snapshot-update", source=MANY)[0] == run(project, workers)[0] == 0
+def test_parallel_workers_lose_nothing(project):
+    fails(run(project, "-n2", source=MANY), "takes 21 of 21")
+    assert run(project, "-n2", "--snapshot-update")[0] == run(project)[0] == 0
     assert len(goldens(project)) == 23
-    fails(run(project, workers, source=MANY.replace('"ab", ', "")), "unused goldens", "test_each[ab].json")
-    fails(run(project, workers, source=MANY.replace("assert 3 == golden", "")), "unused golden", "test_several@1.json")
-    assert (
-        run(project, workers, "--snapshot-update", source=MANY.replace('"ab", ', "").replace("assert 3 == golden", ""))[
-            0
-        ]
-        == 0
-    )
+    fails(run(project, "-n2", source=MANY.replace('"ab", ', "")), "unused goldens", "test_each[ab].json")
+
+
+def test_unused_goldens_fail(project):
+    assert run(project, "--snapshot-update", source=MANY)[0] == 0
+    fewer = MANY.replace("assert 3 == golden", "")
+    fails(run(project, source=MANY.replace('"ab", ', "")), "unused goldens", "test_each[ab].json")
+    fails(run(project, source=fewer), "unused golden", "test_several@1.json")
+    assert run(project, "--snapshot-update", source=fewer.replace('"ab", ', ""))[0] == 0
     assert len(goldens(project)) == 21
     (project.path / "test_it.py").unlink()
     project.makepyfile(test_other="def test_plain(): pass")
-    fails(run(project, workers, "test_other.py"), "unused goldens", "test_several@named.json")
+    fails(run(project, "test_other.py"), "unused goldens", "test_several@named.json")
 
 
 def test_tests_that_did_not_run_keep_their_goldens(project):
@@ -159,8 +135,40 @@ def test_damaged_goldens_fail_clearly_and_crlf_is_not_damage(project):
         (f"<<<<<<< HEAD\n{text}", "merge-conflict"),
         (text.replace('"format": 2', '"format": 3'), "upgrade"),
         ('{"format": 2}', "fields of a golden"),
+        (text.replace('"memory": {}', '"memory": {"a": "b"}'), "wrong type"),
     ):
         path.write_text(damaged)
-        fails(run(project), "damaged golden", message)
+        fails(run(project, "--golden-no-recheck"), "damaged golden", message)
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert run(project)[0] == 0
+
+
+NATIVE = """
+def test_case(golden):
+    assert [1, 2] == golden.native()
+"""
+
+
+def test_a_native_golden_holds_in_its_own_environment_only(project, monkeypatch):
+    pinned = ("-o", "golden_pinned=threads=[12]", "--golden-no-recheck")
+    status, output = run(project, "--snapshot-update", source=NATIVE)
+    assert (status, goldens(project)) == (0, []) and "1 skipped" in output and "NOT RUN" in output
+    fails(run(project, *pinned), "no golden", "this environment is pinned")
+    assert run(project, *pinned, "--snapshot-update")[0] == 0
+    assert "1 passed" in run(project)[1]
+    fails(run(project, "--golden-no-recheck", source=NATIVE.replace("2]", "3]")), "code changed")
+    monkeypatch.setenv("THREADS", "2")
+    status, output = run(project, "-rs", source=NATIVE)  # The bytes are equal, and still it is no pass.
+    assert status == 0 and "1 skipped" in output and "threads: 1 -> 2" in output
+    fails(run(project, *pinned), "environment changed", "threads: 1 -> 2")
+    assert run(project, *pinned, "--snapshot-update")[0] == 0
+    assert len(goldens(project)) == 2
+    monkeypatch.setenv("THREADS", "3")
+    fails(run(project, "-o", "golden_pinned=thraeds=3"), "'thraeds=3' is not FIELD=PATTERN")
+
+
+def test_ci_records_nothing_unasked(project, monkeypatch):
+    monkeypatch.setenv("CI", "true")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--snapshot-update")
+    assert run(project, source=CASE)[0] == pytest.ExitCode.USAGE_ERROR
+    assert not goldens(project)

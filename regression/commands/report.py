@@ -1,0 +1,24 @@
+"""`regress report`."""
+
+import argparse
+from pathlib import Path
+
+from .. import pending
+from ..files import find_root, work_folder
+
+HELP = "write one HTML page that shows how each failed case differs from its golden"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pending.add_arguments(parser)
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: .regress/report.html")
+
+
+def run(options: argparse.Namespace) -> int:
+    from .. import page
+
+    root = options.root or find_root(Path.cwd())
+    sections = [page.case_section(found) for found in pending.gather(root, options.sources, options.only)]
+    page.write(output := options.output or work_folder(root) / "report.html", sections)
+    print(f"{output}: {len(sections)} failed comparisons")
+    return 0

@@ -1,0 +1,1 @@
+from tests.unit.project import project, torch_project  # noqa: F401
