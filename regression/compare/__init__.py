@@ -53,6 +53,7 @@ def _gaps(base: Run, head: Run, changed: list[str], native: bool) -> Iterator[tu
     environments = [record.environment for result in head.results.values() for record in result.records.values()]
     gpus = sorted({str(environment["gpu"]) for environment in environments if "gpu" in environment})
     if environments:
+        yield "speed: the seconds are those of one traced run, and include any import that came first in it", []
         machine = [f"{environments[0].get('system')}, torch {environments[0].get('torch')}", *gpus]
         yield f"{'' if gpus else 'any GPU, and '}the native bits of any machine but this one", machine
 

@@ -1,6 +1,7 @@
 """Which modules hold memory, and which of them a run never reads. Importing this does not import torch."""
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -22,19 +23,23 @@ def memory_in_use() -> Reading:
 
 
 @contextmanager
-def residency(modules: "Modules | Callable[[], Modules]", since: Reading | None = None) -> Iterator[Residency]:
+def residency(
+    modules: "Modules | Callable[[], Modules]", since: Reading | None = None, may_be_unused: Iterable[str] = ()
+) -> Iterator[Residency]:
     """Watch which weights this thread reads in the block. The report is filled when the block ends.
 
     `modules` is a module, several by name, or a function that returns either once the block has run. With `since`,
     which is `memory_in_use()` from before they were loaded, the report also accounts for all that has been added.
+    `may_be_unused` holds regular expressions for the whole names of tensors that need not be read.
     """
     from .measure import fill
     from .reads import watching
 
-    report = Residency()
+    report, excuses = Residency(), [re.compile(pattern) for pattern in may_be_unused]
     with watching() as reads:
         yield report
     fill(report, modules, reads, since)
+    report.unread = [name for name in report.unread if not any(excuse.fullmatch(name) for excuse in excuses)]
 
 
 def bytes_by_module(modules: Modules, depth: int = 2) -> dict[str, int]:

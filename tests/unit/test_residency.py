@@ -55,6 +55,12 @@ def test_a_model_that_reads_everything_passes():
     assert report.ok and report.total == sum(p.nbytes for p in model.parameters())
 
 
+def test_only_the_named_tensors_may_be_unused():
+    with residency(model := Model(), may_be_unused=[r"decoder\..*", "layers"]) as report:
+        model(torch.arange(3))
+    assert report.unused == {"layers.*.spare": 144} and report.budget == {"resident bytes": 1392, "unused bytes": 144}
+
+
 def test_views_of_one_storage_are_counted_once_and_judged_apart():
     flat, model = torch.ones(100), nn.Module()
     model.a, model.b, model.a_again = (nn.Parameter(flat[part]) for part in (slice(10), slice(10, 30), slice(10)))
