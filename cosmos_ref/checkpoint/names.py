@@ -82,14 +82,6 @@ def stored_name(live: str, layout: Layout, nemotron: bool = False) -> str:
     raise KeyError(f"{live} has no name in the {layout.name.lower()} layout")
 
 
-def encoder_name(stored: str) -> str | None:
-    """The name that transformers gives a stored key of the vision encoder; None for any other key."""
-    if not re.fullmatch(VISION_ENCODER, stored):
-        return None
-    rest = re.sub(r"^(model\.)?net\.language_model\.visual\.|^model\.", "", stored)
-    return f"model.{rest}" if rest.startswith(("visual.", "projector.")) else f"model.visual.{rest}"
-
-
 def stored_state(model: Cosmos3, layout: Layout) -> dict[str, Tensor]:
     """The model's state dict as a checkpoint of this layout names it. It can be passed to `dcp.save` or `dcp.load`."""
     nemotron = model.config.is_nemotron

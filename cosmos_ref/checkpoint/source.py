@@ -90,9 +90,24 @@ class Checkpoint:
         weights = self.weights
         return read_contents(weights.get("transformer/*") / "transformer" if isinstance(weights, Release) else weights)
 
+    @property
+    def own_folder(self) -> Path | None:
+        """Where it keeps whatever assets it does not borrow from a release."""
+        if isinstance(self.assets, Path):
+            return self.assets
+        if isinstance(self.weights, Path):
+            is_dcp = self.weights.name == "model" and (self.weights / ".metadata").is_file()
+            return self.weights.parent if is_dcp else self.weights
+        return None
+
     def folder(self, *patterns: str) -> Path:
-        """The assets' folder, with these files in it."""
-        return self.assets.get(*patterns) if isinstance(self.assets, Release) else self.assets
+        """The assets' folder, with these files in it. A subfolder of its own comes before a release's."""
+        if isinstance(self.assets, Path):
+            return self.assets
+        own = self.own_folder
+        if own and any((own / pattern[:-2]).is_dir() for pattern in patterns if pattern.endswith("/*")):
+            return own
+        return self.assets.get(*patterns)
 
     @property
     def is_full_size(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Literal
 from regression import KeyReport, check_keys
 from regression.checkpoint import read_contents
 
+from ..checkpoint.extras import match_encoder
 from ..checkpoint.load import DTYPES, match_network
 from ..checkpoint.source import find_checkpoint
 from ..errors import InputError
@@ -23,6 +24,7 @@ def _check(folder: Path, source: Source, written: Written) -> KeyReport:
     found, meant = find_checkpoint(folder), source.checkpoint
     report = match_network(found, Parts() if meant.has_generator else REASONER).report
     reports = [check_keys({key: t.like for key, t in held.items()}, place) for place, held in written.items()]
+    reports += [match_encoder(found).report] if source.encoder else []
     faults = [each.text(limit=10) for each in (*reports, report) if not each.ok]
     for name in ("vae", "sound_tokenizer"):
         faults += read_contents(folder / name).faults if (folder / name).is_dir() else []

@@ -1,5 +1,6 @@
 """What a conversion takes from its source. Only metadata is read here."""
 
+import re
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -7,11 +8,9 @@ from pathlib import Path
 
 import torch
 
-from regression.checkpoint import Contents, read_contents
-from regression.checkpoint.tensors import read_tensor
-
-from ..checkpoint.load import DTYPES, match_network
-from ..checkpoint.names import encoder_name
+from ..checkpoint.extras import match_encoder
+from ..checkpoint.load import DTYPES, Match, match_network
+from ..checkpoint.names import VISION_ENCODER
 from ..checkpoint.seeded import seed_weights
 from ..checkpoint.source import Checkpoint, Release
 from ..errors import InputError
@@ -47,52 +46,33 @@ def _named(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
 
 
 def _files(checkpoint: Checkpoint, patterns: tuple[str, ...]) -> dict[str, Path]:
-    files = _named(checkpoint.folder(*patterns, *(f"{pattern}/*" for pattern in patterns)), patterns)
-    if isinstance(checkpoint.assets, Release) and isinstance(weights := checkpoint.weights, Path):
-        files |= _named(weights.parent if weights.name == "model" else weights, patterns)  # Its own come first.
+    """Those of the checkpoint's own folder, and a release's for the rest."""
+    files = _named(checkpoint.own_folder, patterns) if checkpoint.own_folder else {}
+    if isinstance(release := checkpoint.assets, Release):
+        lacking = tuple(pattern for pattern in patterns if pattern not in files)
+        files = _named(release.get(*lacking, *(f"{pattern}/*" for pattern in lacking)), lacking) | files
     return files
 
 
-def _encoder_in(contents: Contents, use_ema: bool, dtype: str) -> dict[str, Lazy]:
-    entries = dict(contents.entries)
-    if use_ema:
-        entries |= {key.replace("net_ema.", "net.", 1): e for key, e in entries.items() if key.startswith("net_ema.")}
-    tensors = {}
-    for key, entry in entries.items():
-        if name := encoder_name(key):
-            if entry.dtype not in (*DTYPES, "float16"):
-                raise InputError(f"{key} is {entry.dtype}, which is not supported")
-            like = torch.empty(entry.shape, dtype=DTYPES.get(dtype) or getattr(torch, entry.dtype), device="meta")
-            tensors[name] = Lazy(like, partial(read_tensor, entry))
-    return tensors
-
-
-def _encoder(checkpoint: Checkpoint, weights: Contents, use_ema: bool, dtype: str) -> dict[str, Lazy]:
-    """One that lies among the weights may have been trained with them, and so comes first."""
-    if tensors := _encoder_in(weights, use_ema, dtype):
-        return tensors
-    folder = _files(checkpoint, ("vision_encoder",)).get("vision_encoder")
-    if folder is None:
-        return {}
-    contents = read_contents(folder)
-    tensors = _encoder_in(contents, use_ema, dtype)
-    if contents.faults or len(tensors) != len(contents.entries):
-        raise InputError("\n".join(contents.faults) or f"{folder} holds keys that are not a vision encoder's")
-    return tensors
+def _tensors(match: Match, dtype: str) -> dict[str, Lazy]:
+    match.check()
+    if dtype != "auto":
+        match.module.to(DTYPES[dtype])  # Even the time embedder, which a load leaves in float32.
+    return {key: Lazy(like, partial(match.read, key, like)) for key, like in match.module.state_dict().items()}
 
 
 def gather(checkpoint: Checkpoint, reasoner_only: bool, use_ema: bool, dtype: str) -> Source:
     reasoner_only = reasoner_only or not checkpoint.has_generator
     match = match_network(checkpoint, REASONER if reasoner_only else Parts(), dtype, use_ema)
-    match.check()
-    if dtype != "auto":
-        match.module.to(DTYPES[dtype])  # The time embedder too.
-    network = {key: Lazy(like, partial(match.read, key, like)) for key, like in match.module.state_dict().items()}
+    network, encoder = _tensors(match, dtype), {}
     files = _files(checkpoint, _REASONER_FILES if reasoner_only else _REASONER_FILES + _GENERATOR_FILES)
     if not {"text_tokenizer", "tokenizer_config.json"} & files.keys():
         raise InputError(f"{checkpoint.name} has no tokenizer: expected text_tokenizer/ or tokenizer_config.json")
+    is_within = any(re.fullmatch(VISION_ENCODER, key) for key in match.contents.entries)
+    if is_within or (checkpoint.folder("vision_encoder/*") / "vision_encoder").is_dir():
+        tensors = _tensors(match_encoder(checkpoint, dtype, use_ema), dtype)
+        encoder = {f"model.{key}": tensor for key, tensor in tensors.items()}
     root = checkpoint.folder("config.json", "vision_encoder/config.json")
-    encoder = _encoder(checkpoint, match.contents, use_ema, dtype)
     return Source(replace(checkpoint, has_generator=not reasoner_only), network, encoder, files, root)
 
 

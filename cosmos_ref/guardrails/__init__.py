@@ -57,8 +57,8 @@ class Guardrails(nn.Module):
 
 def _held(checkpoint: Checkpoint, name: str) -> Path | None:
     """A checkpoint declares a guardrail by holding its folder. A broken link declares it too, and then fails."""
-    root = checkpoint.assets
-    return root / name if isinstance(root, Path) and os.path.lexists(root / name) else None
+    root = checkpoint.own_folder
+    return root / name if root and os.path.lexists(root / name) else None
 
 
 def _assets(checkpoint: Checkpoint, name: str) -> Path | None:
@@ -93,10 +93,3 @@ def load_guardrails(checkpoint: Checkpoint, device: torch.device, *, include_vid
             f"a guardrail of {checkpoint.name} cannot load; pass --no-guardrails to run without any\n{error}"
         ) from None
     return Guardrails(blocklist, qwen3guard, face_blur)
-
-
-def face_blur_weights(checkpoint: Checkpoint) -> Path | None:
-    if checkpoint.is_full_size:
-        raise InputError(f"{checkpoint.name} calls for text guardrails; pass --no-guardrails to run without any")
-    path = checkpoint.folder() / FACE_BLUR_WEIGHTS
-    return path if path.parent.is_dir() else None

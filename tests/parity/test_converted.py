@@ -1,12 +1,13 @@
 """diffusers and transformers load what `convert` writes, and plain language models answer as they do there."""
 
 import json
+import shutil
 
 import pytest
 import torch
 import transformers
 
-from cosmos_ref.checkpoint.source import find_checkpoint
+from cosmos_ref.checkpoint.source import EMBEDDED, find_checkpoint
 from cosmos_ref.cli import main
 from cosmos_ref.convert import convert
 from cosmos_ref.errors import InputError
@@ -125,11 +126,18 @@ def test_the_libraries_load_what_comes_back_from_a_dcp(name, tmp_path):
     for to in ("published", "transformers"):
         convert(tmp_path / "dcp", tmp_path / to, to)
     check_pipeline(tmp_path / "published")
+    load(transformers.AutoModelForImageTextToText, tmp_path / "published")
     expected = run(question(), name, dtype="float32")["token_ids"].tolist()
-    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(tmp_path / "transformers").architectures[0])
-    model = load(kind, tmp_path / "transformers", dtype=torch.float32)
+    model = load(transformers.AutoModelForImageTextToText, tmp_path / "transformers", dtype=torch.float32)
     words = transformers.AutoTokenizer.from_pretrained(tmp_path / "transformers")
     assert greedy(model, words, question().prompt, 16) == expected
+
+
+def test_edge_without_its_encoder_is_a_plain_language_model(tmp_path):
+    shutil.copytree(EMBEDDED / "tiny-edge", tmp_path / "blind", ignore=shutil.ignore_patterns("vision_encoder"))
+    convert(tmp_path / "blind", tmp_path / "out", "transformers", dtype="float32")
+    answer = greedy(load(transformers.AutoModelForCausalLM, tmp_path / "out"), tokenizer(), question().prompt, 16)
+    assert answer == run(question(), dtype="float32")["token_ids"].tolist()
 
 
 def test_a_vision_language_model_keeps_its_encoder(family, tmp_path):

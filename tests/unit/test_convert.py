@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import yaml
+from PIL import Image
 
 from cosmos_ref.checkpoint.names import ema_name
 from cosmos_ref.checkpoint.source import EMBEDDED, RELEASES, find_checkpoint
@@ -63,19 +64,28 @@ def test_a_round_trip_keeps_every_tensor_and_file(name, tmp_path, monkeypatch):
         shutil.rmtree(last)
         last = tmp_path / str(step)
     after = everything(last)
-    if (root := Path("config.json")) in before:
-        before[root] = {"architectures": after[root]["architectures"]} | before[root]
+    assert after[Path("config.json")].pop("architectures")[0].startswith("Cosmos3")
+    before[Path("config.json")].pop("architectures", None)
     assert len(list(last.glob("transformer/*.safetensors"))) > 1
     assert {key: after.get(key) for key in before} == before
     assert {str(key) for key in after.keys() - before.keys()} <= {"vision_encoder/config.json"}
 
 
-@pytest.mark.parametrize("to", TARGETS)
+@pytest.fixture(scope="module")
+def photo(tmp_path_factory):
+    path = tmp_path_factory.mktemp("media") / "photo.png"
+    Image.linear_gradient("L").resize((96, 64)).convert("RGB").save(path)
+    return path
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_layout_gives_the_same_outputs(name, to, tmp_path):
-    assert main(["convert", name, "--to", to, "-o", str(tmp_path)]) == 0
-    for sample in [question()] if to == "transformers" else [question(), image(num_steps=1)]:
-        assert digest(run(sample, tmp_path, dtype="float32")) == digest(run(sample, name, dtype="float32"))
+def test_every_layout_gives_the_same_outputs(name, photo, tmp_path):
+    samples = [question(vision_path=str(photo)), image(num_steps=1)]
+    expected = [digest(run(sample, name, dtype="float32")) for sample in samples]
+    for to in TARGETS:
+        assert main(["convert", name, "--to", to, "-o", str(tmp_path / to)]) == 0
+        count = 1 if to == "transformers" else 2
+        assert [digest(run(sample, tmp_path / to, dtype="float32")) for sample in samples[:count]] == expected[:count]
 
 
 @pytest.mark.filterwarnings("ignore:.*single process")
@@ -152,7 +162,9 @@ def test_upstreams_dcp_gets_the_published_assets_and_keeps_its_own_config(tmp_pa
     assert digest(tensors(tmp_path / "published/vae")) == digest(tensors(EMBEDDED / "tiny-edge/vae"))
 
     shutil.rmtree(tmp_path / "export/transformer")  # As upstream writes it: only its own config gives the sizes.
+    shutil.rmtree(tmp_path / "export/text_tokenizer")
     (tmp_path / "export/config.json").write_text(json.dumps({"model": exported["model"]}))
+    assert find_checkpoint(tmp_path / "export").folder("vision_encoder/*") == tmp_path / "export"
     answers = [digest(run(question(), place, guardrails=False)) for place in (tmp_path / "export", "tiny-edge")]
     assert answers[0] == answers[1]
 
@@ -201,10 +213,10 @@ def test_a_result_that_lacks_a_key_is_not_kept(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("part", ["transformer", "vae"])
+@pytest.mark.parametrize("part", ["transformer", "vae", "vision_encoder"])
 def test_a_short_source_is_refused(part, folder):
-    with (folder / part / "diffusion_pytorch_model.safetensors").open("r+b") as file:
-        file.truncate(100_000)
+    with next((folder / part).glob("*.safetensors")).open("r+b") as file:
+        file.truncate(file.seek(-100, 2))
     with pytest.raises(InputError, match=f"{part}.*is short"):
         convert(folder, folder.parent / "out", "dcp")
     assert list(folder.parent.iterdir()) == [folder]

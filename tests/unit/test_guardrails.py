@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cosmos_ref.checkpoint.source import EMBEDDED, find_checkpoint
+from cosmos_ref.cli import main
 from cosmos_ref.errors import InputError, PrunedError
 from cosmos_ref.guardrails import LOCAL_COPIES, NVIDIA_ASSETS, QWEN3GUARD, Blocked, load_guardrails
 from cosmos_ref.model.config import EDGE
@@ -108,6 +109,12 @@ def test_embedded_checkpoints_have_the_built_in_blocklist_alone(name):
         guardrails.check_text("an NSFW picture")
     pixels = torch.zeros(3, 1, 8, 8)
     assert guardrails.filter_frames(pixels) == (pixels, [])
+
+
+def test_a_blocked_prompt_fails_its_sample_and_writes_no_media(tmp_path):
+    assert main(["infer", "--model-mode", "text2image", "--prompt", "an NSFW picture", "-o", str(tmp_path)]) == 1
+    assert "guardrail blocklist" in (tmp_path / "sample/sample_outputs.json").read_text()
+    assert not list(tmp_path.rglob("vision.*"))
 
 
 @pytest.mark.parametrize("lists", [{"whitelist": "stoat"}, {"custom": "version https://git-lfs.github.com/spec/v1"}])

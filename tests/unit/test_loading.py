@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from cosmos_ref.checkpoint import seeded
 from cosmos_ref.checkpoint.names import Layout, ema_name, stored_state
-from cosmos_ref.checkpoint.source import EMBEDDED, RELEASES, find_checkpoint
+from cosmos_ref.checkpoint.source import EMBEDDED, RELEASES, VARIANTS, find_checkpoint
 from cosmos_ref.cli import main
 from cosmos_ref.errors import InputError
 from regression import digest
@@ -126,6 +126,44 @@ def test_a_distilled_checkpoint_gives_its_sigmas(folder):
     for bad in (None, [], [0], [0.5, 1], [999, 500], ["1"], [float("nan")]):
         with pytest.raises(InputError, match="t_list must descend"):
             sigmas(t_list=bad)
+    (folder / "scheduler/scheduler_config.json").unlink()
+    (folder / "modular_model_index.json").write_text('{"distilled_sigmas": [1, 0.25]}')
+    assert find_checkpoint(folder).fixed_sigmas == (1, 0.25)
+
+
+@pytest.mark.parametrize("release", VARIANTS, ids=lambda release: release.name)
+def test_a_four_step_name_is_distilled_whatever_its_scheduler_says(release, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: EMBEDDED / "tiny-nano")
+    assert len(find_checkpoint(release.name).fixed_sigmas or ()) == 4 * release.name.endswith("4Step")
+
+
+def upstream_config(folder, **fields):
+    tower = {"base_config": {"json_file": RELEASES[0].backbone}}
+    path = folder / "upstream.json"
+    path.write_text(json.dumps({"model": {"config": {"vlm_config": {"model_instance": {"config": tower}}, **fields}}}))
+    return path
+
+
+def test_a_config_without_the_optional_fields_loads(folder):
+    for fields in ({}, {"lidar_tokenizer": None, "quantization": {"method": None}}):
+        assert find_checkpoint(folder, upstream_config(folder, **fields)).config == RELEASES[0].config
+
+
+@pytest.mark.parametrize("fields", [{"lidar_tokenizer": {}}, {"quantization": {"method": "nvfp4"}}])
+def test_lidar_and_quantisation_in_a_config_are_refused(fields, folder):
+    with pytest.raises(InputError, match=r"(lidar_tokenizer|nvfp4).* is not supported"):
+        find_checkpoint(folder, upstream_config(folder, **fields))
+
+
+def test_quantised_weights_are_refused(folder):
+    state = {key: value.clone() for key, value in load_file(folder / WEIGHTS).items()}
+    state["layers.0.mlp.up_proj.weight"] = state["layers.0.mlp.up_proj.weight"].to(torch.float8_e4m3fn)
+    save_file(state, folder / WEIGHTS)
+    with pytest.raises(InputError, match="quantised, which is not supported"):
+        run(question(), folder)
+    (folder / "hf_quant_config.json").write_text("{}")
+    with pytest.raises(InputError, match="quantised, which is not supported"):
+        find_checkpoint(folder)
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
@@ -152,5 +190,5 @@ def test_a_name_is_fetched_at_its_pinned_revision_and_the_reasoner_skips_the_vae
     assert digest(run(question(), "Cosmos3-Edge")) == digest(run(question()))
     assert {call[:2] for call in calls} == {("nvidia/Cosmos3-Edge", RELEASES[0].revision)}
     assert not any("vae/*" in call[2] for call in calls)
-    run(image(), "Cosmos3-Edge")
+    engine_for([image()], "Cosmos3-Edge")
     assert any("vae/*" in call[2] for call in calls)
