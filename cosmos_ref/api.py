@@ -12,7 +12,7 @@ import torch.distributed as dist
 from .checkpoint.source import find_checkpoint
 from .engine import Engine, pick_device
 from .errors import InputError
-from .outputs import write_skip
+from .outputs.results import write_skip
 from .parallel.ranks import gather, process_group, world_size
 from .parts import DESCRIPTIONS
 from .plan import Plan, check_names, make_plan, with_seeds

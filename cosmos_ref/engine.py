@@ -44,7 +44,6 @@ class Result:
     outputs: dict[str, Any] = field(default_factory=dict)
     """On the host. docs/inference.md lists them."""
     guardrails: list[str] = field(default_factory=list)
-    environment: Environment = field(default_factory=dict)
 
 
 def pick_device(name: str, world_size: int = 1) -> torch.device:
@@ -110,6 +109,16 @@ class Engine:
         """Every module that is loaded."""
         return {name: x for name, x in vars(self).items() if isinstance(x, nn.Module) and not isinstance(x, Pruned)}
 
+    @cached_property
+    def description(self) -> str:
+        """A digest of what the checkpoint decides apart from its weights."""
+        return digest([self.model.config.model_dump(), self.plan.checkpoint.fixed_sigmas, self.prompter.assets()])
+
+    def environment(self) -> Environment:
+        """As it is while a sample runs."""
+        with self._arithmetic():
+            return environment(self.device)
+
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:
         with ExitStack() as stack:
@@ -148,7 +157,7 @@ class Engine:
                 if group:
                     local = [with_local_media(r.sample, Path(downloads, str(i))) for i, r in enumerate(group)]
                     for result, outputs in zip(group, work(local, on_step, timer), strict=True):
-                        result.outputs, result.environment = outputs, environment()
+                        result.outputs = outputs
         with self.replica.sharing_errors():
             for result in results:
                 self._check_outputs(result)

@@ -6,14 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from regression.files import write_atomically
+
 from .benchmark import Benchmark, Stopwatch, peak_memory, reset_peak_memory
 from .engine import Engine, Result
-from .outputs import write_failure, write_result
+from .outputs.results import is_current, origin, write_failure, write_result
 from .parallel.ranks import SampleError, gather
 from .plan import Job
 
@@ -51,7 +54,7 @@ class Runner:
         everyone = gather((succeeded, self._benchmark.batches * replica.leads), engine.plan.dims.world_size)
         if self._settings.benchmark and replica.rank == 0:
             self._benchmark.batches = [batch for _, batches in everyone for batch in batches]
-            (self._output_dir / "benchmark.json").write_text(self._benchmark.dumps(), encoding="utf-8")
+            write_atomically(self._output_dir / "benchmark.json", self._benchmark.dumps().encode())
         return all(succeeded for succeeded, _ in everyone)
 
     def _run_all(self, batches: Sequence[Sequence[Job]]) -> bool:
@@ -64,6 +67,10 @@ class Runner:
 
     def _run_batch(self, batch: Sequence[Job]) -> bool:
         try:
+            with self._replica.sharing_errors():
+                origins = [origin(job, batch, self._engine) for job in batch] if self._replica.leads else []
+            if self._is_done(batch, origins):
+                return True
             results = self._passes(batch)
         except Exception as error:
             # Any other error may have struck one rank alone, in the middle of an exchange. That must end the job.
@@ -79,10 +86,19 @@ class Runner:
                 message = str(error) if isinstance(error, SampleError) else f"{type(error).__name__}: {error}"
                 write_failure(folder, sample, message, traceback.format_exc())
             return False
-        for job, result in zip(batch, results, strict=True) if self._replica.leads else ():
-            md5 = write_result(folder := self._output_dir / job.folder, result, self._engine)
+        for job, result, source in zip(batch, results, origins, strict=True) if self._replica.leads else ():
+            md5 = write_result(folder := self._output_dir / job.folder, result, self._engine, source)
             log.info("%s: seed %d, %s", folder, job.sample.seed, ", ".join(map(" ".join, md5.items())))
         return True
+
+    def _is_done(self, batch: Sequence[Job], origins: list[dict[str, Any]]) -> bool:
+        """Whether an earlier run left just what this one would write. A run that is being measured always runs."""
+        folders, settings = [self._output_dir / job.folder for job in batch], self._settings
+        may_skip = self._replica.leads and settings.resume and not (settings.benchmark or settings.profile)
+        done = may_skip and all(map(is_current, folders, (job.sample for job in batch), origins))
+        for folder in folders if done else ():
+            log.info("%s: kept, as nothing that it came from has changed; --no-resume runs it again", folder)
+        return self._replica.leaders(done)
 
     def _passes(self, batch: Sequence[Job]) -> list[Result]:
         """Run the batch for each warm-up and each iteration. The first pass gives the results."""

@@ -52,6 +52,7 @@ class Settings(BaseModel):
     cp_size: NonNegativeInt = 0
     cfgp_size: NonNegativeInt = 0
 
+    resume: bool = Field(default=True, description="keep a result if nothing that it came from has changed")
     keep_going: bool = Field(default=False, description="record a failed sample and go on; the exit status is still 1")
     debug: bool = Field(default=False, description="also write each sample's tensors to output.safetensors")
     skip_invalid_samples: bool = Field(default=False, description="record a sample that is not valid, and go on")

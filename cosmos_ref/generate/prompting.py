@@ -71,6 +71,15 @@ class Prompter:
         texts = (positive_prompt(sample, canvas), negative_prompt(sample, canvas))
         return Prompt([self.tokenizer.generation_prompt(text, system) for text in texts], canvas, actions)
 
+    def assets(self) -> dict[str, str]:
+        """The text of the checkpoint's configs, tokenizer and templates."""
+        root = self._checkpoint.folder("text_tokenizer/*", "chat_template.*")
+        patterns = ["text_tokenizer/*", "tokenizer*", "chat_template.*"]
+        if isinstance(self._checkpoint.assets, Path):  # A published one is pinned, and fetched only as it is needed.
+            patterns += ["*config.json", "vae/config.json", "sound_tokenizer/config.json"]
+        paths = (path for pattern in patterns for path in root.glob(pattern) if path.is_file())
+        return {path.relative_to(root).as_posix(): path.read_text("utf-8", "surrogateescape") for path in paths}
+
     def check(self, sample: Sample) -> None:
         """Raise what the sample's files and prompts would raise later."""
         try:

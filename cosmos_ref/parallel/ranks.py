@@ -56,6 +56,10 @@ class Replica:
         self.leads = self.rank % self.size == 0
         self._group = dist.new_subgroups(self.size, timeout=PATIENCE, backend="gloo")[0] if self.size > 1 else None
 
+    def leaders(self, value: Value) -> Value:
+        """The first rank's `value`."""
+        return gather(value, self.size, self._group)[0]
+
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
         """If any of its ranks fails in this block, all do. The block must not communicate."""

@@ -23,7 +23,7 @@ class Shards:
 
     def __init__(self, model: Cosmos3, mesh: DeviceMesh, independent: bool) -> None:
         """`independent`: the ranks of `mesh` work on different samples. The heads and final norms are not sharded."""
-        generator = model.generator.layers if model.parts.include_gen_pathway else []
+        generator: Any = model.generator.layers if model.parts.include_gen_pathway else []
         self._units: list[Any] = [model.embed_tokens, *model.reasoner.layers, model.lm_head, *generator]
         self._mesh, self._independent, self._last = mesh, independent, -1
         for index, unit in enumerate(self._units):

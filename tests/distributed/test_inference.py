@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from cosmos_ref import InputError, Settings, infer
 from cosmos_ref.checkpoint.source import find_checkpoint
-from cosmos_ref.outputs import file_md5
+from cosmos_ref.outputs.folder import file_md5
 from cosmos_ref.plan import make_plan
 from tests.support import ROOT, image, question, relative_error
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
-from regression.plugin.probe import Result
 
 from regression.compare import render
 from regression.compare.cases import Case, Comparison, State, judge
+from regression.plugin.probe import Result
 from regression.record import Record
 
 RECORD = Record(None, 0, {"weights": "w"}, {"logits": "l"}, {"ids": "a" * 32}, memory={"net": 100})

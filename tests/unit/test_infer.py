@@ -33,7 +33,9 @@ def test_upstreams_examples_write_upstreams_layout(tmp_path):
     inputs = (DATA / "inputs/omni/t2i.json", DATA / "inputs/reasoner/reasoner.json")
     python("-m", "cosmos_ref", "infer", "-i", *inputs, "-o", tmp_path, "--seed=0", "--debug", "--no-diffusion-cache")
     each = ("output.safetensors", "sample_args.json", "sample_outputs.json")
-    assert {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()} == {
+    assert {
+        path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file() and path.name != ".lock"
+    } == {
         "console.log",
         "debug.log",
         *(f"t2i/{name}" for name in (*each, "vision.jpg")),
@@ -138,7 +140,7 @@ def test_a_failure_is_recorded_and_leaves_no_stale_success(tmp_path, keep_going)
 
 def test_a_full_disk_leaves_the_earlier_result_whole(tmp_path, monkeypatch, capsys):
     def files():
-        return {path: path.read_bytes() for path in (tmp_path / "sample").iterdir()}
+        return {path: path.read_bytes() for path in (tmp_path / "sample").iterdir() if path.is_file()}
 
     def write_bytes(path, data, write=Path.write_bytes):
         if path.name == "sample_outputs.json":

@@ -10,7 +10,7 @@ from PIL import Image
 
 from cosmos_ref import InputError
 from cosmos_ref.cli import main
-from cosmos_ref.encode import mp4
+from cosmos_ref.outputs.encode import mp4
 from cosmos_ref.samples import download
 from cosmos_ref.samples.actions import DOMAINS, read_actions
 from cosmos_ref.samples.media import read_frames, read_sound, sample_frames

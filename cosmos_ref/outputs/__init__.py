@@ -1,0 +1,1 @@
+"""Output folders, in upstream's layout: writing them, and checking and replaying what they hold."""

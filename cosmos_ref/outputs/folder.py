@@ -1,0 +1,74 @@
+"""One sample's folder. `sample_outputs.json` is written last and vouches for the rest."""
+
+import json
+import shutil
+from hashlib import file_digest, md5
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any
+
+from filelock import FileLock
+
+from ..errors import InputError
+from ..samples.text import parse, read_text
+
+FORMAT = 1
+RECORD, ARGS = "sample_outputs.json", "sample_args.json"
+PREVIOUS = "previous-result"
+_PRODUCTS = ("vision.jpg", "vision.mp4", "reasoner_text.txt", "output.safetensors")
+
+
+def file_md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, lambda: md5(usedforsecurity=False)).hexdigest()
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    record = parse(read_text(folder / RECORD), str(folder / RECORD))
+    if isinstance(version := record.get("format"), int) and version > FORMAT:
+        raise InputError(f"{folder / RECORD} has format {version}, and this release reads up to {FORMAT}; upgrade")
+    return record
+
+
+def altered_files(folder: Path, record: dict[str, Any]) -> list[str]:
+    """The files that are not as the record says."""
+    listed = {name: record["file_md5"][name] for name in _PRODUCTS if name in record["file_md5"]}
+    return [name for name, md5 in listed.items() if not (folder / name).is_file() or file_md5(folder / name) != md5]
+
+
+def write_folder(
+    folder: Path, args: dict[str, Any], files: dict[str, bytes], content: Any = None, **fields: Any
+) -> None:
+    """An earlier result stays whole, in place or in `previous-result/`, until a new result is whole."""
+    record = {"format": FORMAT, "args": args, "status": None, "message": None, "stack_trace": None, "outputs": []}
+    if files:
+        record["outputs"] = [{"content": content, "files": [str(folder.absolute() / name) for name in files]}]
+        record["file_md5"] = {name: md5(data, usedforsecurity=False).hexdigest() for name, data in files.items()}
+    texts = {ARGS: json.dumps(args), RECORD: json.dumps(record | fields, indent=2)}
+    everything = files | {name: text.encode() for name, text in texts.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        for abandoned in folder.glob(".partial-*"):
+            shutil.rmtree(abandoned)
+        with TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+            staging = Path(name)
+            for name, data in everything.items():
+                (staging / name).write_bytes(data)
+            earlier = [folder / name for name in (RECORD, ARGS, *_PRODUCTS) if (folder / name).exists()]
+            if folder / RECORD in earlier and any(path.name in _PRODUCTS for path in earlier):
+                (staging / PREVIOUS).mkdir()
+                for path in earlier:
+                    shutil.copy2(path, staging / PREVIOUS)
+                _discard_previous(folder, staging)
+                (staging / PREVIOUS).rename(folder / PREVIOUS)
+            for path in earlier:
+                path.unlink()
+            for name in everything:
+                (staging / name).replace(folder / name)
+            if files:
+                _discard_previous(folder, staging)
+
+
+def _discard_previous(folder: Path, staging: Path) -> None:
+    if (previous := folder / PREVIOUS).exists():
+        previous.rename(Path(mkdtemp(dir=staging), PREVIOUS))  # In one step; the staging folder is deleted later.
