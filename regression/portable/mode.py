@@ -32,6 +32,8 @@ class _Mode(TorchDispatchMode):
         return False  # The wrapper would import dynamo and slow every op; compilation is off in a block anyway.
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+            return func(*args, **kwargs or {})  # DTensor works out shapes on fake tensors, which hold no values.
         if types not in _PLAIN and any(kind not in (Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # A tensor subclass goes first, and its own ops come back here.
         try:

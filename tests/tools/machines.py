@@ -9,7 +9,7 @@ from tests.support import ROOT
 
 HOME = ROOT / ".nox/portability"
 OLDEST_TORCH = "2.11.0"
-ARM_TORCH = "2.10.0"  # The last Arm wheel that comes without 3 GB of CUDA libraries.
+ARM_TORCH, ARM_TORCHVISION = "2.10.0", "0.25.0"  # The last Arm wheel that comes without 3 GB of CUDA libraries.
 ARM_PLATFORMS = ("manylinux_2_34_aarch64", "manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014_aarch64")
 
 
@@ -31,7 +31,7 @@ def _call(*command):
 
 
 def _requirements():
-    """Everything that the golden cases import, but for torch and the one package that would pull it in."""
+    """Everything that the golden cases import, but for torch and the packages that would pull it in."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     listed = [*project["dependencies"], *project["optional-dependencies"]["cosmos"], "hypothesis"]
     return [name for name in listed if not name.startswith(("torch", "accelerate"))]
@@ -51,7 +51,8 @@ def _once(name, install):
 def oldest_torch():
     def install(folder):
         _call(sys.executable, "-m", "venv", folder)
-        _call(folder / "bin/python", "-m", "pip", "install", f"torch=={OLDEST_TORCH}", "accelerate", *_requirements())
+        with_torch = ("torchvision", "accelerate")
+        _call(folder / "bin/python", "-m", "pip", "install", f"torch=={OLDEST_TORCH}", *with_torch, *_requirements())
 
     return [_once(f"torch-{OLDEST_TORCH}", install) / "bin/python"]
 
@@ -90,7 +91,7 @@ def arm():
         pip = [sys.executable, "-m", "pip", "install", "--target", folder / "site", "--only-binary=:all:", "--upgrade"]
         pip += [f"--python-version={version}", *(f"--platform={name}" for name in ARM_PLATFORMS)]
         # pip judges torch's requirements by the host, and would ask for x86 CUDA libraries.
-        _call(*pip, "--no-deps", f"torch=={ARM_TORCH}", "accelerate")
+        _call(*pip, "--no-deps", f"torch=={ARM_TORCH}", f"torchvision=={ARM_TORCHVISION}", "accelerate")
         _call(*pip, "fsspec", "networkx", "psutil", "sympy", *_requirements())
 
     folder = _once(f"arm-{ARM_TORCH}", install)
