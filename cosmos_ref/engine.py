@@ -111,8 +111,10 @@ class Engine:
 
     @cached_property
     def description(self) -> str:
-        """A digest of what the checkpoint decides apart from its weights."""
-        return digest([self.model.config.model_dump(), self.plan.checkpoint.fixed_sigmas, self.prompter.assets()])
+        """A digest of what shapes a result apart from the model's weights: configs, tokenizer and guardrails."""
+        guardrails = self.guardrails and (self.guardrails.blocklist.lists, self.guardrails.state_dict())
+        checkpoint = self.plan.checkpoint
+        return digest([checkpoint.config.model_dump(), checkpoint.fixed_sigmas, self.prompter.assets(), guardrails])
 
     def environment(self) -> Environment:
         """As it is while a sample runs."""

@@ -99,7 +99,7 @@ def _checkpoint_defaults(mode: str, checkpoint: Checkpoint) -> dict[str, Any]:
     defaults: dict[str, Any] = {} if mode in ("image2image", "reasoner") else {"resolution": checkpoint.resolution}
     if checkpoint.config.is_nemotron and mode in VIDEO_MODES:
         defaults["num_frames"] = EDGE_FRAMES
-    if isinstance(checkpoint.assets, Path) and (path := checkpoint.assets / DEFAULTS_FILE).is_file():
+    if checkpoint.own_folder and (path := checkpoint.own_folder / DEFAULTS_FILE).is_file():
         for layer in map(read_config(path).get, ("all", mode)):
             if not isinstance(layer, dict | None):
                 raise InputError(f"{path} must hold an object of fields for each mode")

@@ -12,7 +12,7 @@ from regression.checkpoint import Contents, read_contents
 
 from ..errors import InputError, explain
 from ..model.config import EDGE, NANO, SUPER, ModelConfig
-from ..samples.files import parse, read_text
+from ..samples.text import parse, read_text
 
 EMBEDDED = Path(__file__).with_name("embedded")
 DEFAULT = "tiny-edge"

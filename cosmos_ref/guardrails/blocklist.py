@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import InputError
-from ..samples.files import read_text
+from ..samples.text import read_text
 
 BUILT_IN = Path(__file__).with_name("words")
 # What each character may stand for besides itself.
@@ -46,6 +46,7 @@ class Blocklist:
 
     def __init__(self, folder: Path) -> None:
         custom, allowed, exact = (_read_list(folder / kind) for kind in self.KINDS)
+        self.lists = sorted(custom - allowed), sorted(exact)
         words = {entry: _DISGUISED_WORD.findall(entry) for entry in sorted(custom - allowed)}
         self._custom = {"".join(parts): entry for entry, parts in words.items() if parts}
         self._prefixes = {joined[: end + 1] for joined in self._custom for end in range(len(joined))}

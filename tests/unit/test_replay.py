@@ -13,6 +13,7 @@ from cosmos_ref import Engine, Settings, infer
 from cosmos_ref.checkpoint.source import EMBEDDED
 from cosmos_ref.cli import main
 from cosmos_ref.generate.guidance import Guidance
+from cosmos_ref.guardrails.blocklist import BUILT_IN
 from cosmos_ref.outputs import results
 from cosmos_ref.outputs.folder import PREVIOUS, RECORD, altered_files, read_record, write_folder
 from tests import media
@@ -106,6 +107,7 @@ def test_a_rerun_keeps_a_result_only_if_nothing_changed(tmp_path, checkpoint, sa
         lambda: media.write_image(picture, 50),
         lambda: change_a_weight(checkpoint),
         lambda: change_the_template(checkpoint),
+        lambda: shutil.copytree(BUILT_IN / "custom", checkpoint / "blocklist/exact_match"),
         lambda: change_the_code(monkeypatch),
         lambda: (tmp_path / "out/image2image/vision.jpg").write_bytes(b""),
         lambda: (tmp_path / "out/image2image" / RECORD).write_bytes(b"{"),
