@@ -145,7 +145,9 @@ def _uncovered(comparison: Comparison) -> Iterator[str]:
 
 def render(comparison: Comparison) -> str:
     order = list(State)
-    cases = sorted(comparison.cases, key=lambda case: (not case.regressed, order.index(case.written.state)))
+    cases = sorted(
+        comparison.cases, key=lambda case: (not case.regressed, order.index(case.written.state), case.growth)
+    )
     findings = [finding for case in cases for finding in case.findings]
     unsteady = sum(any(finding.state is State.NOT_REPEATABLE for finding in case.findings) for case in cases)
     ran = sum(bool(case.written.base and case.written.base.outcome != "skipped") for case in cases)
