@@ -15,10 +15,10 @@ from .errors import InputError
 from .outputs.results import write_skip
 from .parallel.ranks import gather, process_group, world_size
 from .parts import DESCRIPTIONS
-from .plan import Plan, check_names, make_plan, with_seeds
+from .plan import Plan, make_plan, with_seeds
 from .runner import Runner, log_files
 from .samples.download import with_local_media
-from .samples.files import Invalid
+from .samples.files import Invalid, check_names
 from .samples.schema import Sample
 from .settings import Settings
 
@@ -46,7 +46,8 @@ def infer(
     Under torchrun, every rank must call it with the same arguments.
     """
     output_dir = Path(output_dir).expanduser()
-    check_names([sample.name for sample in samples] + [invalid.name for invalid in skipped])
+    names = [sample.name for sample in samples] + [invalid.name for invalid in skipped]
+    check_names((name, f"index {index}") for index, name in enumerate(names))
     plan = _plan(samples, settings or Settings(), world_size())
     skipped = [*skipped, *plan.skipped]
     if not plan.samples:

@@ -1,5 +1,8 @@
 """The errors that users are meant to see."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pydantic import ValidationError
 
 
@@ -9,6 +12,17 @@ class InputError(ValueError):
 
 class PrunedError(RuntimeError):
     """A part that was left out of the model was used."""
+
+
+@contextmanager
+def configuring(what: str) -> Iterator[None]:
+    """For a library's constructor, which may raise anything when a config does not suit it."""
+    try:
+        yield
+    except ImportError:
+        raise
+    except Exception as error:
+        raise InputError(f"the checkpoint's config for {what} is not valid: {type(error).__name__}: {error}") from None
 
 
 def explain(error: ValidationError) -> str:

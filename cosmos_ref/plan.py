@@ -1,7 +1,6 @@
 """Everything that is decided before a weight is read: the samples to run, the parts to build and the mesh."""
 
 import secrets
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from .errors import InputError, explain
 from .parallel.dims import ParallelDims
 from .parts import Parts, is_reasoner_only, reasoner_only_overrides, why_absent
 from .samples.actions import DOMAINS
-from .samples.files import Invalid
+from .samples.files import MAX_OUTPUTS, Invalid
 from .samples.prompts import canvas_of
 from .samples.schema import ACTION_MODES, VIDEO_MODES, Sample
 from .samples.sizes import FRAMES_PER_LATENT
@@ -80,12 +79,6 @@ def _tokens(sample: Sample) -> int:
 def with_seeds(samples: Iterable[Sample]) -> list[Sample]:
     """Draw a seed for each sample that has none. It is the one step that is not a function of its input."""
     return [s if s.seed is not None else s.model_copy(update={"seed": secrets.randbelow(2**31)}) for s in samples]
-
-
-def check_names(names: Iterable[str]) -> None:
-    """Case is ignored, as some file systems ignore it."""
-    if repeated := [name for name, count in Counter(name.casefold() for name in names).items() if count > 1]:
-        raise InputError(f"several samples are named {repeated[0]!r}, and would overwrite each other")
 
 
 def choose_parts(samples: Sequence[Sample], settings: Settings, checkpoint: Checkpoint) -> Parts:
@@ -166,6 +159,8 @@ def _dims(settings: Settings, checkpoint: Checkpoint, world_size: int) -> Parall
 
 
 def make_plan(samples: Sequence[Sample], settings: Settings, checkpoint: Checkpoint, world_size: int = 1) -> Plan:
+    if (outputs := sum(sample.num_outputs for sample in samples)) > MAX_OUTPUTS:
+        raise InputError(f"the samples ask for {outputs} outputs; the limit is {MAX_OUTPUTS}")
     resolved, skipped = [], []
     for sample in samples:
         try:

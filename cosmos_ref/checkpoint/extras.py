@@ -7,7 +7,7 @@ import torch
 
 from regression.checkpoint import read_contents
 
-from ..errors import InputError
+from ..errors import InputError, configuring
 from ..model.encoder import VisionEncoder
 from ..model.sound import SoundTokenizer
 from .load import Match, match_module, stored_dtype
@@ -44,7 +44,7 @@ def match_encoder(checkpoint: Checkpoint, dtype: str = "auto", use_ema: bool = T
         prefixes += ("net_ema.language_model.visual.",)
     else:
         contents = read_contents(root / "vision_encoder")
-    with torch.device("meta"):
+    with torch.device("meta"), configuring("the vision encoder"):
         encoder = VisionEncoder(config, checkpoint.config.is_nemotron)
     first = next(iter(encoder.visual.state_dict()))
     prefix = next((prefix for prefix in prefixes if prefix + first in contents.entries), prefixes[0])

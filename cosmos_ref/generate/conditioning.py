@@ -1,6 +1,7 @@
 """From a sample's media to the items that the generation tower sees."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -47,17 +48,37 @@ def fit(frames: np.ndarray, size: Size) -> tuple[Tensor, Size]:
     return F.pad(x, (0, right, 0, below), mode), (height, width)
 
 
-def _pixels(sample: Sample, canvas: Canvas, count: int) -> tuple[Tensor, Size]:
+def _clean_latents(sample: Sample, canvas: Canvas) -> Sequence[int]:
+    every = range((canvas.frames - 1) // FRAMES_PER_LATENT + 1)
+    fixed: dict[str, Sequence[int]] = {
+        "image2image": [0],
+        "forward_dynamics": [0],
+        "wam": [0],
+        "inverse_dynamics": every,
+    }
+    return fixed.get(sample.model_mode) or sample.condition_frame_indexes_vision
+
+
+def _frame_count(clean: Sequence[int]) -> int:
+    """The VAE is causal, so frames after the last clean latent cannot matter and are not read."""
+    return max(clean) * FRAMES_PER_LATENT + 1
+
+
+def given_frames(sample: Sample, canvas: Canvas) -> np.ndarray:
     assert sample.vision_path
-    is_video = sample.model_mode == "video2video"
-    frames = read_frames(sample.vision_path, count, sample.condition_video_keep if is_video else "first")
+    keep = sample.condition_video_keep if sample.model_mode == "video2video" else "first"
+    return read_frames(sample.vision_path, _frame_count(_clean_latents(sample, canvas)), keep)
+
+
+def _pixels(sample: Sample, canvas: Canvas) -> tuple[Tensor, Size]:
+    frames = given_frames(sample, canvas)
     stage("media", frames)
     if sample.model_mode in ACTION_MODES:
         return fit(frames, canvas.size)
     if not (sample.resolution and sample.aspect_ratio):
         frames = np.array(Image.fromarray(frames[0]).resize(canvas.size[::-1], Image.Resampling.LANCZOS))[None]
     x = cover(frames, canvas.size)
-    return x if is_video else x.round(), canvas.size
+    return x if sample.model_mode == "video2video" else x.round(), canvas.size
 
 
 def vision_items(sample: Sample, canvas: Canvas, vae: Vae, patch: int) -> list[Item]:
@@ -66,12 +87,8 @@ def vision_items(sample: Sample, canvas: Canvas, vae: Vae, patch: int) -> list[I
     if sample.vision_path is None:
         shape = (1, vae.channels, length, *(side // vae.spatial_factor for side in canvas.size))
         return [Item("vision", torch.zeros(shape, device=vae.device), (), patch)]
-    fixed = {"image2image": [0], "forward_dynamics": [0], "wam": [0], "inverse_dynamics": [*range(length)]}
-    clean = fixed.get(sample.model_mode) or sample.condition_frame_indexes_vision
-    # The VAE is causal, so frames after the last clean latent cannot matter and are not encoded.
-    count = max(clean) * FRAMES_PER_LATENT + 1
-    pixels, content = _pixels(sample, canvas, count)
-    pixels = pixels[[min(i, len(pixels) - 1) for i in range(count)]].transpose(0, 1) / 127.5 - 1
+    clean, (pixels, content) = _clean_latents(sample, canvas), _pixels(sample, canvas)
+    pixels = pixels[[min(i, len(pixels) - 1) for i in range(_frame_count(clean))]].transpose(0, 1) / 127.5 - 1
     stage("conditioning pixels", pixels)
     height, width = (max(side // vae.spatial_factor, 1) for side in content)
     latent = vae.encode(pixels)[..., :height, :width]

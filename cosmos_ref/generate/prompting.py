@@ -1,5 +1,6 @@
 """From a sample to its token ids and the rest of what can be read and checked before any weight is."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,15 +10,17 @@ from typing import Any
 from regression import stage
 
 from ..checkpoint.source import Checkpoint
-from ..errors import InputError
+from ..errors import InputError, configuring
 from ..model.encoder import Processor, Sight
 from ..model.tokenizer import Tokenizer
 from ..samples.actions import DOMAINS, read_actions
 from ..samples.media import read_frames, read_sound, sample_frames
 from ..samples.prompts import EDITING_SYSTEM_PROMPT, Canvas, canvas_of, negative_prompt, positive_prompt
 from ..samples.schema import Sample, kind_of
+from .conditioning import given_frames
 
 Mark = Callable[[str, Any], None]
+MAX_GENERATED_PIXELS = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ class Prompter:
 
     @cached_property
     def _processor(self) -> Processor:
-        return Processor(self._checkpoint.folder("*processor_config.json"), self.tokenizer, self._config.is_nemotron)
+        root = self._checkpoint.folder("*processor_config.json")
+        with configuring("the image and video processors"):
+            return Processor(root, self.tokenizer, self._config.is_nemotron)
 
     def __call__(self, sample: Sample, mark: Mark = stage) -> Prompt:
         prompt = self._question(sample, mark) if sample.model_mode == "reasoner" else self._request(sample)
@@ -60,6 +65,8 @@ class Prompter:
 
     def _request(self, sample: Sample) -> Prompt:
         canvas, actions = canvas_of(sample), None
+        if (pixels := canvas.frames * math.prod(canvas.size)) > MAX_GENERATED_PIXELS:
+            raise InputError(f"{canvas.frames} frames come to {pixels} pixels; the limit is {MAX_GENERATED_PIXELS}")
         if path := sample.media.get("action_path"):
             width = DOMAINS[sample.domain_name].width or sample.raw_action_dim
             actions = read_actions(Path(path), sample.action_chunk_size, width)
@@ -83,8 +90,8 @@ class Prompter:
     def check(self, sample: Sample) -> None:
         """Raise what the sample's files and prompts would raise later."""
         try:
-            if self(sample, lambda *_: None).canvas and sample.vision_path:
-                read_frames(sample.vision_path)
+            if (canvas := self(sample, lambda *_: None).canvas) and sample.vision_path:
+                given_frames(sample, canvas)
             if sample.sound_path:
                 read_sound(sample.sound_path, 48000, 1, 1)
         except InputError as error:

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import configuring
+
 
 def from_config(kind: Any, config: Mapping[str, Any]) -> Any:
     """A diffusers model. Its own `from_config` would log each field that it does not know."""
     known = signature(kind.__init__).parameters
-    return kind(**{name: value for name, value in config.items() if name in known})
+    with configuring(kind.__name__):
+        return kind(**{name: value for name, value in config.items() if name in known})
 
 
 class Vae(nn.Module):

@@ -1,12 +1,12 @@
 """Embodiment domains, view points and action files."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import FiniteFloat, TypeAdapter, ValidationError
+from pydantic import FailFast, FiniteFloat, TypeAdapter, ValidationError
 
 from ..errors import InputError, explain
-from .text import read_text
+from .text import MAX_JSON_CHARACTERS, read_text
 
 
 class Domain(NamedTuple):
@@ -49,13 +49,13 @@ FRAMINGS = {  # The model was trained on these exact sentences.
     "top_down_2d_view": "This video is captured from a top-down view of a flat 2D scene.",
     "video_game_view": "This video is captured from an in-game camera perspective in a virtual environment.",
 }
-_STEPS = TypeAdapter(list[list[FiniteFloat]])
+_STEPS = TypeAdapter(Annotated[list[Annotated[list[FiniteFloat], FailFast()]], FailFast()])
 
 
 def read_actions(path: Path, steps: int, width: int | None) -> list[list[float]]:
     """A JSON array of exactly `steps` rows, each of `width` numbers."""
     try:
-        rows = _STEPS.validate_json(read_text(path), strict=True)
+        rows = _STEPS.validate_json(read_text(path, MAX_JSON_CHARACTERS), strict=True)
     except ValidationError as error:
         raise InputError(f"{path} is not an array of steps, each an array of numbers: {explain(error):.200}") from None
     if len(rows) != steps:

@@ -56,7 +56,7 @@ def fetch(url: str, path: Path) -> None:
             try:
                 _attempt(url, Path(staging, path.name))
                 break
-            except (OSError, HTTPException) as error:
+            except (OSError, HTTPException, UnicodeError) as error:
                 final = isinstance(error, HTTPError) and error.code < 500 and error.code not in (408, 429)
                 if final or wait is None:
                     raise InputError(f"cannot download {url}: {error}") from None

@@ -14,15 +14,18 @@ from PIL import Image, ImageOps
 from ..errors import InputError
 from .schema import kind_of
 
-MAX_PIXELS = 1 << 26
+MAX_PIXELS, MAX_CLIP_PIXELS = 1 << 26, 1 << 31
+"""In one frame, and in all the frames that are kept."""
 MAX_SEEN_FRAMES, MIN_SEEN_FRAMES = 768, 4
 # Playlists and their like are left out, since they would make FFmpeg open other files or hosts.
-_CONTAINERS = "mov,matroska,wav,flac,mp3,ogg,aac"
+_OPTIONS = {"format_whitelist": "mov,matroska,wav,flac,mp3,ogg,aac"}
 
 
-def _check_size(path: Path, height: int, width: int) -> None:
+def _check_size(path: Path, height: int, width: int, frames: int = 1) -> None:
     if height * width > MAX_PIXELS:
         raise InputError(f"{path} is {width}x{height}; the limit is {MAX_PIXELS} pixels a frame")
+    if frames * height * width > MAX_CLIP_PIXELS:
+        raise InputError(f"{frames} frames of {path} come to more than the limit of {MAX_CLIP_PIXELS} pixels")
 
 
 def _image(path: Path) -> np.ndarray:
@@ -36,7 +39,9 @@ def _image(path: Path) -> np.ndarray:
             if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip and not scale.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             return np.array(image.convert("RGB"))
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+    except InputError:
+        raise
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the image {path}: {error}") from None
 
 
@@ -45,16 +50,24 @@ def _stream(path: Path, kind: str) -> Iterator[Any]:
     import av
 
     try:
-        with path.open("rb") as file, av.open(file, "r", container_options={"format_whitelist": _CONTAINERS}) as opened:
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore") as opened,
+        ):
             if not (streams := getattr(opened.streams, kind)):
                 raise InputError(f"{path} holds no {kind}")
             yield streams[0]
-    except (av.FFmpegError, OSError) as error:
-        raise InputError(f"cannot read {path} as {kind}: {error.strerror}") from None
+    except InputError:
+        raise
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} as {kind}: {getattr(error, 'strerror', error)}") from None
 
 
-def _decoded(stream: Any, path: Path) -> Iterator[Any]:
-    _check_size(path, stream.height, stream.width)
+def _decoded(stream: Any, path: Path, kept: int = 1) -> Iterator[Any]:
+    if stream.codec_context is None:
+        raise InputError(f"{path} has a video codec that FFmpeg cannot decode")
+    _check_size(path, stream.height, stream.width, kept)
+    stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # Its frames may be larger than its header says.
     frame = None
     for frame in stream.container.decode(stream):
         yield frame
@@ -73,7 +86,7 @@ def read_frames(media: str, count: int = 1, keep: str = "first") -> np.ndarray:
     if kind_of(media) == "image":
         return _image(path)[None]
     with _stream(path, "video") as stream:
-        frames = _decoded(stream, path)
+        frames = _decoded(stream, path, count)
         return _stacked(deque(islice(frames, count) if keep == "first" else frames, count))
 
 
@@ -87,7 +100,7 @@ def sample_frames(media: str, fps: float) -> tuple[np.ndarray, float]:
         raise InputError(f"{path} has one frame; give the reasoner an image, or a video of two frames or more")
     wanted = {round(i * (total - 1) / (count - 1)) for i in range(count)}
     with _stream(path, "video") as stream:
-        frames = _stacked([frame for index, frame in enumerate(_decoded(stream, path)) if index in wanted])
+        frames = _stacked([frame for index, frame in enumerate(_decoded(stream, path, count)) if index in wanted])
     return frames, count / total * rate
 
 

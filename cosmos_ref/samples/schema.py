@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import Annotated, Any, Literal, get_args
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
+from pydantic_core import to_json
 
 from .actions import DOMAINS, FRAMINGS
 from .sizes import FRAMES_PER_LATENT, AspectRatio, Tier
-from .text import parse, read_text
+from .text import MAX_DEPTH, is_too_deep, parse, read_text
 
 Mode = Literal[
     "text2image",
@@ -29,7 +31,7 @@ Mode = Literal[
 ]
 Resolution = Annotated[Tier, BeforeValidator(str)]
 Media = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
-MAX_SEED, MAX_FRAMES = 2**32 - 1, 2001
+MAX_SEED, MAX_FRAMES, MAX_PROMPT_CHARACTERS = 2**32 - 1, 2001, 1 << 21
 
 ACTION_MODES = ("forward_dynamics", "inverse_dynamics", "wam")
 VIDEO_MODES = ("text2video", "image2video", "video2video", "audio_image2video")
@@ -133,9 +135,9 @@ class Sample(BaseModel):
     seed: int | None = Field(default=None, ge=0, le=MAX_SEED, description="drawn, printed and recorded if not given")
     num_outputs: int = Field(default=1, ge=1, le=10_000, description="output i uses seed + i")
 
-    prompt: str = Field(default="", description="the text, or a JSON object")
+    prompt: str = Field(default="", max_length=MAX_PROMPT_CHARACTERS, description="the text, or a JSON object")
     prompt_path: Path | None = Field(default=None, description="a UTF-8 file to read if there is no prompt")
-    negative_prompt: str = Field(default="", description="the text of the unconditional branch")
+    negative_prompt: str = Field(default="", max_length=MAX_PROMPT_CHARACTERS, description="what to steer away from")
     duration_template: str = "The video is {duration:.1f} seconds long and is of {fps:.0f} FPS."
     resolution_template: str = "This image is of {height}x{width} resolution."
     inverse_duration_template: str = "The video is not {duration:.1f} seconds long and is not of {fps:.0f} FPS."
@@ -212,6 +214,14 @@ class Sample(BaseModel):
             raise ValueError(f"{name!r} cannot name a folder inside the output folder")
         return name
 
+    @field_validator("extra")
+    @classmethod
+    def _recordable(cls, extra: dict[str, Any]) -> dict[str, Any]:
+        """Fail now, not when the record is written."""
+        if is_too_deep(extra):
+            raise ValueError(f"it is nested more deeply than the limit of {MAX_DEPTH}")
+        return json.loads(to_json(extra, inf_nan_mode="null"))
+
     @field_validator("prompt", "negative_prompt")
     @classmethod
     def _real_text(cls, text: str) -> str:
@@ -227,7 +237,7 @@ class Sample(BaseModel):
         for _, name, style, _ in Formatter().parse(template):
             if name is not None and (name not in values or len(style or "") > 4 or "{" in (style or "")):
                 raise ValueError(f"it may only use {' and '.join(f'{{{key}}}' for key in values)}, with short formats")
-        template.format(**values)
+        template.format(**values).encode()
         return template
 
     @field_validator(*MEDIA_FIELDS)
@@ -235,7 +245,9 @@ class Sample(BaseModel):
     def _reachable(cls, media: str) -> str:
         if "://" in media and urlsplit(media).scheme not in ("http", "https"):
             raise ValueError(f"{urlsplit(media).scheme}:// is not supported; give a path or an http(s) URL")
-        if "://" not in media and not Path(media).is_file():
+        if "://" in media and not (urlsplit(media).hostname and (urlsplit(media).port or 1)):
+            raise ValueError(f"{media} names no host")
+        if "://" not in media and not os.path.isfile(media):  # noqa: PTH113 (pathlib raises for a long name)
             raise ValueError(f"there is no file {media}")
         return media
 

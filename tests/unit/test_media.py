@@ -46,6 +46,19 @@ def test_videos_of_odd_size_from_either_end_and_rotated(tmp_path):
     assert (read_frames(rotated)[0] == np.rot90(frames[0])).all()
 
 
+def test_a_variable_rate_video_gives_each_frame_once(tmp_path):
+    frames = media.frames(6, 16, 24)
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream("libx264rgb", 30, {"crf": "0"}, height=16, width=24, pix_fmt="rgb24")
+        for pixels, tick in zip(frames, (0, 1, 2, 20, 21, 59), strict=True):
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame.pts = tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    assert (read_frames(str(tmp_path / "a.mp4"), 9) == frames).all()
+    assert sample_frames(str(tmp_path / "a.mp4"), 2)[1] == pytest.approx(2, rel=0.1)  # Four frames of two seconds.
+
+
 def test_sound_is_resampled_and_fitted(tmp_path):
     sound = read_sound(str(media.write_sound(tmp_path / "a.wav", 2400, 24000, 1)), 48000, 2, 6000)
     assert sound.shape == (2, 6000) and (sound[0] == sound[1]).all()

@@ -73,7 +73,7 @@ def test_names_order_globs_and_precedence(tmp_path):
         ('{"model_mode": "reasoner", "prompt": "a", "vision_path": "a.png"}', r"no file .*a\.png"),
         ("[1]", "expected an object"),
         ("{", "line 1"),
-        pytest.param("[" * 100_000, "recursion", id="nested"),
+        pytest.param("[" * 100_000, "nested more deeply", id="nested"),
         (b"\xff\xfe{\x00", "not UTF-8"),
     ],
 )
@@ -85,6 +85,14 @@ def test_bad_files_name_the_file_and_the_cause(tmp_path, text, message):
 def test_other_bad_input(tmp_path):
     with pytest.raises(InputError, match=r"many\.jsonl:3: guidance"):
         load(tmp_path, f'{T2I}}}\n\n{T2I}, "guidance": 8}}', "many.jsonl")
+    with pytest.raises(InputError, match=r"one\.json:5: seed"):
+        load(tmp_path, json.dumps({"extra": {"seed": 1}, "seed": -1}, indent=2))
+    with pytest.raises(InputError, match=r"one\.yaml:2: sead is not a supported field; did you mean seed"):
+        load(tmp_path, "prompt: a\nsead: 1", "one.yaml")
+    with pytest.raises(InputError, match=r"twice\.jsonl:2: name: .* is also the name at .*twice\.jsonl:1"):
+        load(tmp_path, '{"name": "caf\\u00e9"}\n{"name": "CAFE\\u0301"}', "twice.jsonl")
+    with pytest.raises(InputError, match="double each backslash"):
+        load(tmp_path, '{"vision_path": "C:\\new.png"}')
     with pytest.raises(InputError, match="python/object"):
         load(tmp_path, "prompt: !!python/object/apply:os.getcwd []", "tag.yaml")
     with pytest.raises(InputError, match="no file matches"):
