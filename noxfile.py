@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "tests"]
+nox.options.sessions = ["lint", "regression", "tests"]
 nox.options.default_venv_backend = "none"
 
 ROOT = Path(__file__).parent
@@ -33,14 +33,15 @@ def _python(session: nox.Session, *arguments: str, silent: bool = False) -> str:
 
 
 def _pytest(session: nox.Session, default: str, *options: str) -> None:
-    """`default` is run unless the extra arguments name tests of their own."""
-    _python(session, "-m", "pytest", "-o", f"testpaths={default}", *options, *session.posargs)
+    """`default` is run unless the extra arguments name tests. In a worker, even a test that exits with 0 fails."""
+    workers = ("-n", "auto", "--maxprocesses", "4", "--dist", "worksteal")
+    _python(session, "-m", "pytest", "-o", f"testpaths={default}", *workers, *options, *session.posargs)
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Every test that needs no download, the gate among them."""
-    _pytest(session, "tests", "-n", "auto", "--maxprocesses", "8")
+    """Every test but the gate. `-- --download` adds those that need real models."""
+    _pytest(session, "tests/distributed tests/unit tests/parity tests/portable tests/models")
 
 
 @nox.session

@@ -2,25 +2,22 @@
 
 import json
 import shutil
-from hashlib import file_digest, md5
+from hashlib import md5
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 from filelock import FileLock
 
+from regression.folders import RECORD, file_md5
+
 from ..errors import InputError
 from ..samples.text import parse, read_text
 
 FORMAT = 1
-RECORD, ARGS = "sample_outputs.json", "sample_args.json"
+ARGS = "sample_args.json"
 PREVIOUS = "previous-result"
 _PRODUCTS = ("vision.jpg", "vision.mp4", "reasoner_text.txt", "output.safetensors")
-
-
-def file_md5(path: Path) -> str:
-    with path.open("rb") as file:
-        return file_digest(file, lambda: md5(usedforsecurity=False)).hexdigest()
 
 
 def read_record(folder: Path) -> dict[str, Any]:

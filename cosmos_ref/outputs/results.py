@@ -11,6 +11,7 @@ from safetensors.torch import save
 
 import regression
 from regression import digest
+from regression.folders import file_md5
 from regression.portable import VERSION
 
 from ..engine import Engine, Result
@@ -18,7 +19,7 @@ from ..errors import InputError
 from ..plan import Job
 from ..samples.schema import Sample
 from .encode import jpeg, mp4
-from .folder import altered_files, file_md5, read_record, write_folder
+from .folder import altered_files, read_record, write_folder
 
 _LIBRARIES = ("av", "diffusers", "pillow", "tokenizers", "transformers")
 

@@ -75,7 +75,9 @@ UNSUPPORTED: dict[str, dict[str, Any]] = {  # Upstream's fields, each with the o
 
 
 def is_folder_name(name: object) -> bool:
-    if not isinstance(name, str) or not name.strip(". ") or name in ("console.log", "debug.log", "benchmark.json"):
+    """Hidden names and those of our own files are out, as tools that compare folders pass over them."""
+    taken = ("console.log", "debug.log", "benchmark.json", "previous-result")
+    if not isinstance(name, str) or not name.strip(". ") or name.startswith(".") or name.lower() in taken:
         return False
     return name.isprintable() and not any(c in name for c in "/\\:") and len(name.encode()) <= 200
 

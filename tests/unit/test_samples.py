@@ -44,6 +44,7 @@ def test_names_order_globs_and_precedence(tmp_path):
     [
         (T2I + ', "num_step": 3}', "did you mean num_steps"),
         (T2I + ', "name": "../up"}', "cannot name a folder"),
+        (T2I + ', "name": ".hidden"}', "cannot name a folder"),
         (T2I + ', "seed": -1}', "seed"),
         (T2I + ', "seed": 4294967295, "num_outputs": 2}', "num_outputs"),
         (T2I + ', "guidance": NaN}', "guidance"),
