@@ -1,0 +1,174 @@
+"""Batches from the world, in the prompts, tokens and positions of inference. A batch depends on its seed alone."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+from itertools import product
+
+import numpy as np
+import torch
+from numpy.random import RandomState
+from torch import Tensor
+
+from ..generate.packing import Item, positions_of
+from ..generate.reasoner import prompt_positions
+from ..model.config import ModelConfig
+from ..model.encoder import Processor, VisionEncoder
+from ..model.tokenizer import Tokenizer
+from ..model.vae import Vae
+from ..samples.actions import DOMAINS
+from ..samples.prompts import Canvas, negative_prompt, positive_prompt
+from ..samples.schema import ACTION_MODES, Sample
+from . import language
+from .batch import Batch, Dialogue, Flow, Stream
+from .world import COLOURS, DIRECTIONS, FPS, FRAMES, SHAPES, SIZE, Scene, as_pixels, choose, grid_scene, random_scene
+
+DOMAIN = "pusht"
+KINDS = ("grid", "straight", "wandering")
+_LABELS = [*product(COLOURS, SHAPES, DIRECTIONS)]
+
+
+@dataclass(frozen=True)
+class Task:
+    mode: str
+    prompts: int
+    examples: int
+    """For each prompt."""
+    clean: tuple[int, ...] = ()
+    """The latent frames that are given."""
+    kinds: tuple[float, float, float] = (1, 0, 0)
+    """The share of each kind of scene."""
+    shift: float = 6.0
+    """Bends the noise levels towards the high ones, at which colour, shape and place are decided."""
+    weight: float = 0.25
+
+
+EVERY_STEP = (
+    Task("text2image", 8, 3, shift=3.0, weight=1.0),
+    Task("text2video", 3, 2, weight=0.4),
+)
+IN_TURN = (
+    Task("forward_dynamics", 2, 3, (0,), (0.2, 0.1, 0.7)),
+    Task("image2video", 3, 2, (0,), (0.5, 0.5, 0)),
+    Task("forward_dynamics", 2, 3, (0,), (0.2, 0.1, 0.7)),
+    Task("video2video", 3, 2, (0, 1), (0.3, 0.6, 0.1)),
+    Task("forward_dynamics", 2, 3, (0,), (0.2, 0.1, 0.7)),
+    Task("wam", 3, 2, (0,), (0.5, 0.5, 0)),
+    Task("inverse_dynamics", 2, 3, (0, 1, 2), (0.2, 0.1, 0.7), shift=3.0),
+)
+DIALOGUES = 3
+
+
+@cache
+def _blank(mode: str) -> Sample:
+    return Sample.model_validate({"model_mode": mode, "fps": FPS, "negative_prompt": ""})
+
+
+def request(mode: str, text: str) -> tuple[Sample, Canvas]:
+    """What the prompt functions of inference need to know. The sample is not validated, as it names no media."""
+    like, frames = ("text2image", 1) if mode == "text2image" else ("text2video", FRAMES)
+    return _blank(like).model_copy(update={"model_mode": mode, "prompt": text}), Canvas(frames, (SIZE, SIZE), "1,1")
+
+
+def _floats(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array.astype(np.float32))
+
+
+class WorldData:
+    """Scenes are encoded when they are first drawn, and kept."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        tokenizer: Tokenizer,
+        vae: Vae,
+        sight: tuple[Processor, VisionEncoder],
+        scenes: int,
+        seed: int,
+    ) -> None:
+        self._config, self._tokenizer, self._vae, self._sight = config, tokenizer, vae, sight
+        self._scenes, self._seed = scenes, seed
+        self._latents: dict[bytes, Tensor] = {}
+        self._clip: Callable[[int, int, int], tuple[Scene, Tensor]] = cache(self._new_clip)
+        self._ids = lru_cache(1 << 14)(tokenizer.generation_prompt)
+        self._dialogue: Callable[[int], Dialogue] = cache(self._new_dialogue)
+
+    def _random(self, *stream: int) -> RandomState:
+        return RandomState([self._seed, *stream])
+
+    @torch.no_grad()
+    def _new_clip(self, kind: int, label: int, index: int) -> tuple[Scene, Tensor]:
+        random, (colour, shape, direction) = self._random(0, kind, label, index), _LABELS[label]
+        if KINDS[kind] == "grid":
+            scene = grid_scene(random, direction)
+        else:
+            scene = random_scene(random, KINDS[kind] == "wandering", direction)
+        clip = (scene := replace(scene, colour=colour, shape=shape)).render()
+        if (key := hashlib.sha256(clip.tobytes()).digest()) not in self._latents:  # Scenes on the grid repeat.
+            self._latents[key] = self._vae.encode(as_pixels([clip])[0]).cpu()
+        return scene, self._latents[key]
+
+    @torch.no_grad()
+    def _new_dialogue(self, index: int) -> Dialogue:
+        random, (processor, encoder) = self._random(1, index), self._sight
+        kind = random.choice(["image", "video", "none"], p=[0.57, 0.4, 0.03])
+        on_grid = random.rand() < 0.25
+        scene = grid_scene(random, choose(random, DIRECTIONS)) if on_grid else random_scene(random, kind == "image")
+        question, reply = language.exchange(random, None if kind == "none" else scene, kind == "video")
+        ending = [*self._tokenizer.inner.encode(reply, add_special_tokens=False), self._tokenizer.eos]
+        if kind == "none":
+            ids = self._tokenizer.chat(question)
+            return Dialogue(ids + ending, len(ids), prompt_positions(ids + ending, None))
+        # These are the frames that inference takes from a clip of this length.
+        shown = [round(i * (FRAMES - 1) / 3) for i in range(4)] if kind == "video" else [0]
+        frames = scene.render()[:, shown].transpose(1, 2, 3, 0)
+        ids, sight = processor(question, frames, len(shown) / FRAMES * FPS if kind == "video" else None)
+        features, deeper = encoder(sight.patches, sight.grid)
+        rows = [row for row, token in enumerate(ids) if token == sight.pad]
+        media = [x.cpu() for x in (features, *deeper)]
+        return Dialogue(ids + ending, len(ids), prompt_positions(ids + ending, sight), rows, media)
+
+    def _prompt(self, random: RandomState, task: Task, scene: Scene) -> list[int]:
+        """Some are empty: guidance needs that, and so do users who give only pictures or actions."""
+        told = task.mode not in ("forward_dynamics", "inverse_dynamics")
+        text = language.prompt(random, scene, told and task.mode != "text2image", vague=0.4 if task.clean else 0.05)
+        if random.rand() < (0.12 if task.mode != "video2video" and told else 0.5):
+            write = negative_prompt if random.rand() < 0.75 else positive_prompt
+            return self._ids(write(*request(task.mode, "")))
+        return self._ids(positive_prompt(*request(task.mode, text)))
+
+    def flow(self, random: RandomState, task: Task) -> Flow:
+        count, clips, prompts = -(-self._scenes // (len(KINDS) * len(_LABELS))), [], []
+        for _ in range(task.prompts):
+            kind, label = int(random.choice(len(KINDS), p=task.kinds)), random.randint(len(_LABELS))
+            clips += [self._clip(kind, label, index) for index in random.randint(count, size=task.examples).tolist()]
+            prompts.append(self._prompt(random, task, clips[-1][0]))
+        latents = torch.cat([latent for _, latent in clips])
+        latents = latents[:, :, :1] if task.mode == "text2image" else latents
+
+        def stream(clean: Tensor, item: Item) -> Stream:
+            clean = clean.view(task.prompts, task.examples, item.length, -1)
+            return Stream(clean, _floats(random.standard_normal(clean.shape)), item.noisy_tokens[:, 0])
+
+        items = [Item("vision", latents[:1], task.clean, self._config.latent_patch_size)]
+        vision = stream(torch.stack([items[0].to_tokens(latent) for latent in latents.split(1)]), items[0])
+        action = None
+        if task.mode in ACTION_MODES:
+            given = range(FRAMES - 1) if task.mode == "forward_dynamics" else ()
+            items.append(Item("action", torch.zeros(1, 1, FRAMES - 1, 1, 1), given))
+            action = stream(_floats(np.stack([scene.actions for scene, _ in clips])), items[1])
+        positions = torch.stack([positions_of(items, self._config, len(ids), FPS) for ids in prompts])
+        # One level from each of as many equal intervals, which makes the gradient less noisy.
+        size = task.prompts * task.examples
+        level = ((random.permutation(size) + random.rand(size)) / size).reshape(task.prompts, task.examples)
+        sigma = _floats(task.shift * level / (1 + (task.shift - 1) * level))
+        return Flow(task.mode, task.weight, prompts, positions, sigma, vision, action, DOMAINS[DOMAIN].id)
+
+    def batch(self, step: int, rank: int, size: int = 1) -> Batch:
+        random = self._random(2, step, rank)
+        turns = [task for task in IN_TURN if self._config.action_gen or task.mode not in ACTION_MODES]
+        tasks = (*EVERY_STEP, turns[step % len(turns)])
+        flows = [self.flow(random, replace(task, prompts=task.prompts * size)) for task in tasks]
+        indexes = random.randint(-(-self._scenes // 2), size=DIALOGUES * size).tolist()
+        return Batch(flows, [*map(self._dialogue, indexes)])

@@ -1,0 +1,94 @@
+"""Writes pico as it is before `cosmos-ref train`: the VAE and vision encoder trained, and the network not."""
+
+import re
+from pathlib import Path
+
+import torch
+from tokenizers import decoders
+from transformers import PreTrainedTokenizerFast
+
+from ...checkpoint.export import write_json
+from ...checkpoint.seeded import CHAT_TEMPLATE, SPECIAL_TOKENS, reasoner_config, write_encoder, write_pipeline
+from ...model.config import EDGE, ModelConfig
+from ...model.encoder import VisionEncoder
+from ...model.network import Cosmos3
+from ...plan import DEFAULTS_FILE
+from ...samples.actions import DOMAINS
+from ...samples.schema import ACTION_MODES, VIDEO_MODES
+from ..data import DOMAIN
+from ..world import FPS, FRAMES, SIZE
+from . import autoencoder, sight
+from .vocabulary import make_tokenizer
+
+SIZES = {
+    "num_hidden_layers": 4,
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "rope_axes_dim": (6, 5, 5),
+    "rope_theta": 100.0,  # Edge's 1e8 would leave one useful frequency for each axis of so small a grid.
+    "base_fps": float(FPS),
+    "latent_channel": autoencoder.CONFIG["z_dim"],
+    "action_dim": 32,
+}
+_SAMPLING = {"num_steps": 16, "shift": 3.0, "fps": FPS}
+_PICTURE = _SAMPLING | {"resolution": str(SIZE), "aspect_ratio": "1,1", "guidance": 2.0, "negative_prompt": ""}
+_ACTION = _SAMPLING | {"image_size": str(SIZE), "action_chunk_size": FRAMES - 1}
+DEFAULTS = {
+    **dict.fromkeys(("text2image", "image2image"), _PICTURE),
+    **dict.fromkeys(VIDEO_MODES, _PICTURE | {"num_frames": FRAMES}),
+    **dict.fromkeys(ACTION_MODES, _ACTION),
+    "reasoner": {"max_new_tokens": 16},
+}
+
+
+def _write_tokenizer(folder: Path) -> int:
+    """Returns the size of its vocabulary."""
+    inner = make_tokenizer()
+    inner.decoder = decoders.ByteLevel()
+    inner.add_special_tokens(SPECIAL_TOKENS)
+    special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=CHAT_TEMPLATE, **special).save_pretrained(folder)
+    return inner.get_vocab_size()
+
+
+def _write_processors(folder: Path) -> None:
+    """Anything that the reasoner is shown is scaled to the area that it learnt from."""
+    for file, frames in (("preprocessor_config.json", 1), ("video_preprocessor_config.json", 4)):
+        size = dict.fromkeys(("shortest_edge", "longest_edge"), frames * SIZE * SIZE)
+        write_json(folder / file, {"patch_size": sight.PATCH, "size": size})
+
+
+@torch.no_grad()
+def untrained_network(config: ModelConfig) -> Cosmos3:
+    net = Cosmos3(config)
+    assert net.action is not None
+    net.embed_tokens.weight.normal_()
+    net.vision.proj_in.bias.normal_(0, 0.5)
+    net.action.modality_embed.normal_(0, 0.3)
+    net.action.proj_in.fc.weight[DOMAINS[DOMAIN].id].normal_(0, 0.5)
+    for name, parameter in net.named_parameters():
+        if re.search(r"o_proj|down_proj|proj_out", name):
+            parameter.zero_()
+        elif re.search(r"[qk]_norm", name):
+            parameter.fill_(1.5)  # Sharper attention from the start finds a token's neighbours sooner.
+    return net
+
+
+def build(folder: Path, vae_steps: int, encoder_steps: int) -> None:
+    config = EDGE.model_copy(update=SIZES | {"vocab_size": _write_tokenizer(folder / "text_tokenizer")})
+    root_config = reasoner_config(config, folder, sight.VISION_CONFIG, sight.PROJECTOR_SIZE)
+    with torch.random.fork_rng(devices=()):
+        torch.manual_seed(0)
+        vae = autoencoder.train_autoencoder(vae_steps)
+        vae_config = autoencoder.CONFIG | autoencoder.statistics(vae)
+        torch.manual_seed(1)
+        encoder = VisionEncoder(root_config, nemotron=True)
+        sight.train_encoder(encoder, config.hidden_size, encoder_steps)
+        torch.manual_seed(2)
+        write_pipeline(folder, untrained_network(config), vae, vae_config)
+    write_encoder(folder, encoder, root_config)
+    _write_processors(folder)
+    write_json(folder / DEFAULTS_FILE, DEFAULTS)
