@@ -8,7 +8,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice, takewhile
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -24,6 +24,7 @@ MAX_CALLS, MAX_NAME_BYTES = 1400, 6000
 """What a golden keeps. Beyond them, the later calls of each module go, and the deepest modules."""
 MAX_REPEATS, MAX_BYTES = 64, 2 << 30
 """Where fingerprinting stops, for one module and in all, so that a long run is not slowed down throughout."""
+_CALLS_TO_RECOVER = 2
 _LETTERS = string.ascii_letters + string.digits + "+/"
 
 
@@ -141,26 +142,34 @@ def differing(then: list[Call], now: list[Call]) -> Iterator[tuple[int, bool]]:
         yield renamed, any(now[renamed].given == other.given for other in then)
 
 
+def _place(now: list[Call], found: list[tuple[int, bool]]) -> str | None:
+    """The module within which the first of the `found` differences arose, if there is one."""
+    first = now[found[0][0]].module
+    if found[0][1]:
+        return f"{first} (given the same tensors, it returns others)"
+    holder = next((now[i].module for i, same in found if same and first.startswith(f"{now[i].module}.")), None)
+    return holder and f"{holder} (before it calls {first[len(holder) + 1 :]})"
+
+
 def _culprit(then: list[Call], now: list[Call]) -> tuple[bool, list[str]]:
     """Whether the difference arose inside a module, and the lines that say where."""
     if not (found := list(differing(then, now))):
         return False, []
-    position, same_input = found[0]
-    first = now[position].module
-    holders = [now[i].module for i, same in found if same and first.startswith(f"{now[i].module}.")]
-    if same_input:
-        lines = [f"first module that differs: {first} (given the same tensors, it returns others)"]
-    elif holders:
-        lines = [f"first module that differs: {holders[0]} (before it calls {first[len(holders[0]) + 1 :]})"]
-    else:
-        lines = [f"first module that differs: {first} (it is given other tensors, so the cause lies before it)"]
+    # A harmless change since the golden was recorded leaves differences that die out. Those are passed over.
+    starts = [0, *(n for n in range(1, len(found)) if found[n][0] - found[n - 1][0] > _CALLS_TO_RECOVER)]
+    start, place = next(((n, place) for n in starts if (place := _place(now, found[n:]))), (0, None))
+    first = now[found[start][0]].module
+    line = place or f"{first} (it is given other tensors, so the cause lies before it)"
+    earlier = list(takewhile(lambda call: call.module != first, then))
+    return bool(place), [f"first module that differs: {line}", *_gone(earlier, now)]
+
+
+def _gone(then: list[Call], now: list[Call]) -> list[str]:
+    """The first module that ran then and not now, under any name. One that is too deep to be kept now may have run."""
     names, values = {call.module for call in now}, {call[1:] for call in now}
-    for call in then:
-        if call.module == first:
-            break
-        if call.module not in names and call[1:] not in values:
-            return same_input or bool(holders), [*lines, f"no longer called before it: {call.module}"]
-    return same_input or bool(holders), lines
+    depth = max((name.count(".") for name in names), default=0)
+    gone = (x.module for x in then if x.module not in names and x[1:] not in values and x.module.count(".") <= depth)
+    return [f"no longer called: {name}" for name in islice(gone, 1)]
 
 
 def blame(golden: Record, record: Record, stage: str = END) -> list[str]:
@@ -171,6 +180,8 @@ def blame(golden: Record, record: Record, stage: str = END) -> list[str]:
     inside, lines = _culprit(then.get(stage, []), now.get(stage, []))
     if not inside:  # An earlier stage may have let a difference through, by not covering it.
         for earlier in stages[: stages.index(stage)]:
-            if found := _culprit(then.get(earlier, []), now.get(earlier, []))[1]:
+            before, after = then.get(earlier, []), now.get(earlier, [])
+            lasted = len(after) - 1 in dict(differing(before, after))
+            if lasted and (found := _culprit(before, after)[1]):
                 return found
-    return lines or ["no traced module differs up to there"]
+    return lines or _gone(then.get(stage, []), now.get(stage, [])) or ["no traced module differs up to there"]

@@ -19,6 +19,10 @@ class DamagedGolden(ValueError):
     """A golden file cannot be read."""
 
 
+class Digested(str):
+    """Stands for an output of which only the digest is known."""
+
+
 @dataclass(frozen=True)
 class Record:
     portable: int | None
@@ -101,6 +105,8 @@ def named_outputs(value: Any) -> dict[str, Any]:
 
 
 def preview(value: Any) -> str:
+    if isinstance(value, Digested):
+        return "known by its digest alone"
     value = plain(value)
     if is_tensor(value):
         import torch
@@ -144,4 +150,4 @@ def flaws(name: str, value: Any) -> Iterator[str]:
 
 
 def digests(values: Mapping[str, Any]) -> dict[str, str]:
-    return {name: digest(value) for name, value in values.items()}
+    return {name: str(value) if isinstance(value, Digested) else digest(value) for name, value in values.items()}

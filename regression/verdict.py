@@ -59,8 +59,9 @@ def changes(then: Record, now: Record) -> list[str]:
     lines += origin(then, now)
     for name in _changed(then.outputs, now.outputs):
         lines.append(_line("output", name, then.outputs, now.outputs))
-        lines += [f"  was {then.previews.get(name)}", f"  now {now.previews.get(name)}"]
-    if lines and sum(then.memory.values()) != sum(now.memory.values()):
+        was, is_now = then.previews.get(name), now.previews.get(name)
+        lines += [f"  was {was}", f"  now {is_now}"] if was != is_now else [f"  both {was}"]
+    if lines and then.memory and now.memory and sum(then.memory.values()) != sum(now.memory.values()):
         moved = {name: now.memory.get(name, 0) - then.memory.get(name, 0) for name in then.memory | now.memory}
         largest = sorted(filter(moved.get, moved), key=lambda name: -abs(moved[name]))[:MAX_MEMORY_LINES]
         lines += [f"memory of {name}: {moved[name]:+,} bytes" for name in largest]

@@ -52,7 +52,8 @@ def case_section(found: Found) -> Section:
         then = Record(None, None, {}, {}, {})
     refusal = "it is not repeatable" if left.objection == left.verdict else left.objection
     note = f"It cannot be accepted: {refusal}" if refusal else "If this is meant, `regress accept` takes it."
-    names = [x for x in now.sketches | then.sketches if x not in now.outputs or then.outputs.get(x) != now.outputs[x]]
+    before, after = then.sketches | then.outputs, now.sketches | now.outputs  # What is only shown has no digest.
+    names = [name for name in now.sketches | then.sketches if before.get(name) != after.get(name)]
     memory = [(name, then.memory.get(name, 0), now.memory.get(name, 0)) for name in then.memory | now.memory]
     return Section(
         left.test,

@@ -189,7 +189,10 @@ def of_sketch(name: str, expected: str | None, actual: str | None, whole: Any) -
             return View(name, "the difference lies after them", basis)
         return of_values(name, then.data, text[: len(then.data)], basis)
     if then.kind == now.kind == "values":
-        return of_values(name, then.data, now.data, "The golden keeps every value, as float32.")
+        basis = "The golden keeps every value, as float32."
+        if np.array_equal(then.data, now.data):
+            return View(name, "equal as float32: the type differs, or the difference is finer", basis)
+        return of_values(name, then.data, now.data, basis)
     if then.kind == now.kind == "sample" and (then.shape, then.data.shape) == (now.shape, now.data.shape):
         basis = f"The golden keeps only {then.data.size} of the values; places are within that sample."
         if np.array_equal(then.data, now.data):

@@ -7,7 +7,7 @@ import pytest
 
 from ..environment import in_ci
 from . import command
-from .failures import ATTRIBUTE, Failures
+from .failures import DATED, PENDING, Failures
 from .fixture import Golden
 from .probe import Probe
 from .recorder import recording
@@ -78,5 +78,5 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     if report.when == "call" and _FIXTURE in item.stash:
-        setattr(report, ATTRIBUTE, item.stash[_FIXTURE].left)
+        vars(report).update({PENDING: item.stash[_FIXTURE].left, DATED: item.stash[_FIXTURE].dated})
     return report

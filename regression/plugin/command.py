@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from ..folders import Folder, decode, file_md5, is_lossy
-from ..record import has_types
+from ..record import Digested, has_types
 from .fixture import Golden
 
 NAME = "regress.toml"
@@ -97,7 +97,7 @@ class Case:
         for prefix, record in folder.records.items():
             if record.status != "success":
                 raise ValueError(f"sample {prefix or '.'} ended as {record.status}: {record.message}")
-            outputs |= {f"{prefix}md5 of {name}": md5 for name, md5 in record.md5.items()}
+            outputs |= {f"{prefix}md5 of {name}": Digested(md5) for name, md5 in record.md5.items()}
             outputs |= {f"{prefix}{name}": value for name, value in record.content.items()}
         for name, path in folder.files.items():
             if is_lossy(name) and not self.native and folder.is_vouched_for(name):

@@ -10,6 +10,7 @@ from .probe import Variant
 _STILL = Variant(global_seed=1, deterministic=True, fill_memory=True)
 _LOOSE = Variant(global_seed=1)
 TRIALS = {
+    "warm-up": _STILL,  # What is imported or built on first use may draw from the global RNG.
     "still": _STILL,
     "still again": _STILL,
     "other seed": replace(_STILL, global_seed=2),

@@ -35,6 +35,8 @@ class Golden:
         self._not_run = ""
         self.left: list[str] = []
         """The goldens for which this test left a pending one."""
+        self.dated = False
+        """Whether a golden held, though the module calls that it describes have changed."""
         option = item.config.option
         self._update_all, self._update_new = option.update_snapshots, option.update_new_snapshots_only
         if not probe:
@@ -110,8 +112,10 @@ class Golden:
         except DamagedGolden as error:
             held, problem, stored = False, f"damaged golden: {error}", None
         if held and stored and text:
-            stale = (stored.modules, stored.calls, stored.memory) != (record.modules, record.calls, record.memory)
-            text = record.dumps() if stale and self._update_all else text
+            dated = bool(record.calls) and (stored.modules, stored.calls) != (record.modules, record.calls)
+            self.dated |= dated and not self._update_all
+            if self._update_all and (dated or stored.memory != record.memory):
+                text = record.dumps()
         else:
             refusal = "; ".join(flaw for key, output in outputs.items() for flaw in flaws(key, output))
             if not (self._update_all or (self._update_new and text is None)):

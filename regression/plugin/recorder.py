@@ -8,7 +8,7 @@ from .. import calls, sketch
 from ..environment import Environment
 from ..hooks import module_calls
 from ..portable import VERSION, watch
-from ..record import Record, digests, preview
+from ..record import Digested, Record, digests, preview
 from ..trace import Trace, tracing
 
 MAX_SAMPLED_STAGES = 48
@@ -45,7 +45,7 @@ class Recorder:
             modules=modules,
             calls=lines,
             samples=dict(self._samples),
-            sketches=sketch.sketches({**self.shown, **outputs}),
+            sketches=sketch.sketches(self.shown | {k: x for k, x in outputs.items() if not isinstance(x, Digested)}),
         )
 
 

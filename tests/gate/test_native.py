@@ -28,5 +28,5 @@ def test_native_golden(golden, one_thread, device, checkpoint, mode):
 def test_native_is_within_tolerance_of_portable(device, checkpoint, mode):
     engine = engine_for([sample := SAMPLES[mode]], checkpoint, device=device, dtype="float32")
     report = check_native(lambda: engine.run(sample).outputs, tolerance=1e-4)
-    assert report.ok, report
+    assert report.ok, str(report)
     assert report.error > 0  # Otherwise one arithmetic ran twice.

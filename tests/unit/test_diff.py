@@ -74,7 +74,7 @@ def test_nothing_missing_or_failed_passes(tmp_path, diff):
     assert diff(empty, empty)[0] == diff(a, tmp_path / "absent")[0] == 2
 
 
-def test_our_folders(tmp_path, diff):
+def test_our_folders(tmp_path, diff, project, monkeypatch):
     def infer(name, *flags):
         assert (
             cosmos_ref(["infer", "--prompt", "a", "--num-steps", "1", "--debug", "-o", str(tmp_path / name), *flags])
@@ -86,11 +86,19 @@ def test_our_folders(tmp_path, diff):
     status, output = diff(a, coarse)
     assert status == 0 and "before encoding" in output
     fails(diff(a, other := infer("other", "--seed", "1")), "md5 of vision", "SSIM", "latents: ", "seed: 0 -> 1")
+    script = "import shutil, sys; shutil.copytree('kept', sys.argv[1], dirs_exist_ok=True)"
+    project.makefile(".toml", regress=f'[cases.a]\ncommand = ["{{python}}", "-c", "{script}", "{{out}}"]')
+    monkeypatch.setattr("regression.plugin.repeat.Repeater.objection", lambda *_: "")
+    for folder, flags, status in ((a, ["--snapshot-update"], 0), (coarse, [], 0), (other, [], 1)):
+        shutil.copytree(folder, project.path / "kept", dirs_exist_ok=True)
+        assert run(project, *flags)[0] == status
+    written = json.loads(next(a.rglob("sample_outputs.json")).read_text())["md5"]
+    assert written["vision"] in (project.path / "golden/regress.toml/a.json").read_text()
     shutil.copy(next(other.rglob("vision.jpg")), next(coarse.rglob("vision.jpg")))
     fails(diff(a, coarse), "vision.jpg: PSNR")
 
 
-def test_a_picture_that_did_not_move_has_no_finite_psnr():
+def test_measures():
     assert measure(PIXELS, PIXELS + 1).psnr == pytest.approx(20 * np.log10(255))
     assert measure(np.ones(3, np.float32), np.ones(3)).error == 0
 

@@ -14,6 +14,7 @@ from regression.plugin import diagnosis
 from regression.plugin.recorder import recording
 from regression.record import Record
 from regression.verdict import Kind, judge
+from tests.unit.project import run as run_pytest
 
 
 class Block(nn.Module):
@@ -79,7 +80,28 @@ def test_a_fault_outside_the_modules_is_not_blamed_on_one():
 def test_a_module_that_is_gone_is_named():
     net = Net()
     net.blocks[1] = nn.Identity()
-    assert "no longer called before it: Net.blocks.1.up" in verdict(net.sample)
+    assert "no longer called: Net.blocks.1.up" in verdict(net.sample)
+
+
+def test_a_difference_that_dies_out_is_passed_over():
+    net, probe = Net(), nn.Tanh()
+
+    def run(unused):
+        return net.sample(between=lambda x: (probe(x + unused), x)[1])
+
+    golden = record(lambda: run(0))
+    net.blocks[1].up.bias.data += 1e-4
+    assert "first module that differs: Net.blocks.1.up " in str(judge(golden, record(lambda: run(1))))
+
+
+def test_a_dated_trace_passes_with_a_note_and_can_be_refreshed(torch_project, monkeypatch):
+    monkeypatch.setattr("regression.plugin.repeat.Repeater.objection", lambda *_: "")
+    source = "import torch\ndef test_case(golden):\n    assert torch.nn.ReLU()(torch.arange(3.0)) == golden"
+    run_pytest(torch_project, "--snapshot-update", source=source)
+    status, output = run_pytest(torch_project, source=source.replace("ReLU", "ReLU6"))
+    assert status == 0 and "the module calls have changed" in output
+    run_pytest(torch_project, "--snapshot-update")
+    assert "the module calls have changed" not in run_pytest(torch_project)[1]
 
 
 def test_traces_never_decide():
