@@ -1,0 +1,46 @@
+"""The tool that plants faults must not flatter the gate."""
+
+import pytest
+
+from tests.tools.faults.catalogue import FAULTS, at
+from tests.tools.faults.changes import Stale, Trial, delete, edit, rename, weights
+from tests.tools.faults.harmless import HARMLESS
+from tests.tools.faults.runs import outcome
+
+
+def test_there_are_enough_and_each_fault_says_where_it_is():
+    assert len(FAULTS) >= 30 and len(HARMLESS) >= 10
+    assert all(trial.says for trial in FAULTS) and not any(trial.says for trial in HARMLESS)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        edit("a.py", "z", "y"),
+        edit("a.py", "x", "y"),
+        edit("b.py", "x", "y"),
+        rename("z", "y"),
+        delete("*.json"),
+        weights(len),
+    ],
+)
+def test_a_change_that_does_not_apply_is_an_error(tmp_path, change):
+    (tmp_path / "cosmos_ref").mkdir()
+    (tmp_path / "cosmos_ref/a.py").write_text("x = x")
+    with pytest.raises(Stale, match="no longer applies"):
+        Trial("any", [change], []).apply(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("status", "output", "expected"),
+    [
+        (1, "code changed\nfirst stage that differs: 'noise'\n1 failed", "traced"),
+        (1, "code changed\nfirst stage that differs: 'velocity'\n1 failed", "caught"),
+        (0, "1 passed", "MISSED"),
+        (0, "1 skipped", "ERROR"),
+        (1, "NameError: name 'x' is not defined\n1 failed", "ERROR"),
+        (4, "ERROR: not found", "ERROR"),
+    ],
+)
+def test_outcomes(status, output, expected):
+    assert outcome(Trial("any", [], [], at("noise")), status, output) == expected
