@@ -26,7 +26,8 @@ def write_video(path, count=9, height=44, width=70, fps=6, rotation=0):
 
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264rgb", fps, {"crf": "0", "preset": "ultrafast"})
-        stream.height, stream.width, stream.pix_fmt = height, width, "rgb24"
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = height, width, "rgb24"
         if rotation:
             stream.set_display_rotation(rotation)
         for frame in frames(count, height, width):

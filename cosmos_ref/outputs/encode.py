@@ -29,8 +29,8 @@ def mp4(pixels: Tensor, fps: int, quality: int, sound: Tensor | None = None, rat
     with av.open(buffer, "w", format="mp4") as container:
         # A rate factor of 0 would switch to a lossless profile, which browsers do not play.
         video = container.add_stream("libx264", fps, {"crf": str(max(MAX_CRF * (10 - quality) // 10, 1))})
-        video.height, video.width = pixels.shape[2:]
-        video.pix_fmt = "yuv420p"
+        codec = video.codec_context
+        codec.height, codec.width, codec.pix_fmt = pixels.shape[2], pixels.shape[3], "yuv420p"
         if sound is not None:
             layout = ("mono", "stereo")[len(sound) - 1]
             audio = container.add_stream("aac", rate, layout=layout, bit_rate=AAC_BIT_RATE)

@@ -52,7 +52,7 @@ def _stream(path: Path, kind: str) -> Iterator[Any]:
     try:
         with (
             path.open("rb") as file,
-            av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore") as opened,
+            av.open(file, "r", container_options=_OPTIONS) as opened,
         ):
             if not (streams := getattr(opened.streams, kind)):
                 raise InputError(f"{path} holds no {kind}")
@@ -64,10 +64,10 @@ def _stream(path: Path, kind: str) -> Iterator[Any]:
 
 
 def _decoded(stream: Any, path: Path, kept: int = 1) -> Iterator[Any]:
-    if stream.codec_context is None:
+    if (codec := stream.codec_context) is None:
         raise InputError(f"{path} has a video codec that FFmpeg cannot decode")
-    _check_size(path, stream.height, stream.width, kept)
-    stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # Its frames may be larger than its header says.
+    _check_size(path, codec.height, codec.width, kept)
+    codec.options = {"max_pixels": str(MAX_PIXELS)}  # Its frames may be larger than its header says.
     frame = None
     for frame in stream.container.decode(stream):
         yield frame

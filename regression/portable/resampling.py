@@ -87,6 +87,11 @@ def _adaptive(size: int, target: int) -> Taps:
 def _resample_bytes(x: Tensor, axes: Sequence[Taps]) -> Tensor:
     """As torch resizes uint8 images: 16-bit fixed-point weights, and a rounding after each axis from the last."""
     for dim, (index, weight) in reversed([*enumerate(axes, x.ndim - len(axes))]):
+        weight = weight.clone()
+        for tap in range(index.shape[1] - 1, 0, -1):  # Taps that the edge put on one pixel are rounded as one.
+            moved = weight[:, tap] * (index[:, tap] == index[:, tap - 1])
+            weight[:, tap - 1] += moved
+            weight[:, tap] -= moved
         bits = next((bits for bits in range(22) if float(weight.max()) * 2 ** (bits + 1) + 0.5 >= 1 << 15), 22)
         fixed = ((weight.abs() * 2**bits + 0.5).floor() * weight.sign()).to(x.device, torch.int32)
         index, fixed = index.to(x.device), fixed.view(*fixed.shape, *[1] * (x.ndim - 1 - dim))

@@ -275,3 +275,28 @@ def test_flushing_subnormals_is_refused():
             pass
     finally:
         torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize("antialias", [True, False])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [(13, 20), (224, 352), (45, 31)])
+def test_uint8_images_are_resized_to_stock_torchs_levels(size, mode, antialias):
+    x = torch.randint(256, (2, 3, 45, 70), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.interpolate(x, size, mode=mode, antialias=antialias)
+    with portable():
+        assert torch.equal(torch.nn.functional.interpolate(x, size, mode=mode, antialias=antialias), expected)
+
+
+def test_a_float_sum_over_many_ranks_is_refused():
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=3)
+    try:
+        with portable():
+            dist.all_reduce(torch.ones(2, dtype=torch.int64))
+            dist.broadcast(torch.ones(2), 0)
+            with pytest.raises(UnsupportedOp, match="more than two ranks"):
+                dist.all_reduce(torch.ones(2))
+    finally:
+        dist.destroy_process_group()

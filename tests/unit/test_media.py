@@ -106,7 +106,10 @@ def test_an_mp4_plays_back_its_frames_and_sound():
     tone = torch.sin(torch.arange(24000) * torch.tensor([[0.05], [0.11]])) / 2
     data = mp4(pixels, 10, 10, tone, 48000)
     with av.open(io.BytesIO(data)) as container:
-        assert (container.streams.video[0].average_rate, container.streams.video[0].profile) == (10, "High")
+        assert (container.streams.video[0].average_rate, container.streams.video[0].codec_context.profile) == (
+            10,
+            "High",
+        )
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
     with av.open(io.BytesIO(data)) as container:
         heard = np.concatenate([frame.to_ndarray() for frame in container.decode(audio=0)], 1)
