@@ -3,13 +3,14 @@
 They only explain. Whether a case passes never depends on them.
 """
 
+import ctypes
 import string
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, islice, takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from .digest import tensor_bytes
@@ -38,6 +39,14 @@ Calls = dict[str, list[Call]]
 """By the stage that followed them, in the order in which they returned."""
 
 
+def _bytes(x: "Tensor") -> Any:
+    """Those of a contiguous tensor. On the host they are read in place, which is far cheaper."""
+    plain = x.is_cpu and not (x.is_nested or x.is_quantized or x.is_conj() or x.is_neg())
+    if plain and x.data_ptr() and x.untyped_storage().nbytes() >= x.nbytes:
+        return (ctypes.c_char * x.nbytes).from_address(x.data_ptr())
+    return tensor_bytes(x)
+
+
 @dataclass
 class CallLog:
     _closed: Calls = field(default_factory=dict)
@@ -54,7 +63,8 @@ class CallLog:
         """12 bits. One change in 4096 is missed, and the next module is named instead."""
         crc = 0
         for x in tensors:
-            crc = zlib.crc32(tensor_bytes(x), crc)
+            x = x.contiguous()  # It must outlive the view of its bytes.
+            crc = zlib.crc32(_bytes(x), crc)
             self._spent += x.nbytes
         return _LETTERS[crc & 63] + _LETTERS[crc >> 6 & 63]
 
