@@ -4,13 +4,24 @@ import difflib
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from string import Formatter
 from typing import Annotated, Any, Literal, get_args
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import to_json
 
 from .actions import DOMAINS, FRAMINGS
@@ -39,6 +50,7 @@ MEDIA_FIELDS = ("vision_path", "sound_path", "action_path")
 SUFFIXES = {"image": (".png", ".jpg", ".jpeg", ".webp"), "video": (".mp4", ".mov", ".mkv", ".webm")}
 NEGATIVE_PROMPT_FILE = Path(__file__).with_name("data") / "neg_prompts.json"
 
+_INTEGER = TypeAdapter(int)
 _TAKES = {  # What `vision_path` may be.
     **dict.fromkeys(("text2image", "text2video"), ("text",)),
     **dict.fromkeys(("image2image", "image2video", "audio_image2video"), ("image",)),
@@ -103,7 +115,10 @@ def mode_of(fields: Mapping[str, Any]) -> Any:
         source = kind_of(str(fields["vision_path"]) if "vision_path" in fields else None)
     except ValueError:
         source = "image"  # Validation then names the fault.
-    return f"{source}2{'image' if str(fields.get('num_frames')) == '1' else 'video'}"
+    with suppress(ValidationError):
+        if _INTEGER.validate_python(fields.get("num_frames")) == 1:
+            return f"{source}2image"
+    return f"{source}2video"
 
 
 def negative_prompt_in(path: Path) -> str:
@@ -192,7 +207,9 @@ class Sample(BaseModel):
         fields = {name: value for name, value in given.items() if value is not None}
         fields["model_mode"] = mode_of(fields)
         if fields["model_mode"] not in get_args(Mode):
-            raise ValueError(f"model_mode {fields['model_mode']} is not supported; choose from {', '.join(_TAKES)}")
+            raise ValueError(
+                f"model_mode {fields['model_mode']!r:.60} is not supported; choose from {', '.join(_TAKES)}"
+            )
         for name in [name for name in fields if name not in cls.model_fields]:
             feature = next((feature for feature, idle in UNSUPPORTED.items() if name in idle), None)
             if feature is None:

@@ -21,6 +21,7 @@ def load(tmp_path, text, name="one.json", **flags):
     [
         ("one.json", T2I + ', "resolution": "256"}'),
         ("one.JSON", "\ufeff" + T2I + ',\r\n"resolution": 256, "seed": null, "enable_sound": false}\r\n'),
+        ("one.json", '{"num_frames": 1.0, "prompt": "café", "resolution": 256}'),
         ("one.yml", "num_frames: 1\nprompt: café\nresolution: 256\n"),
     ],
 )
@@ -57,7 +58,7 @@ def test_names_order_globs_and_precedence(tmp_path):
         (T2I + ', "prompt_upsampling": true}', "upsampling is not implemented"),
         (T2I + ', "enable_sound": true}', "several frames"),
         (T2I + ', "vision_path": "https://example.invalid/a.png"}', "takes no vision_path"),
-        ('{"vision_path": "https://example.invalid/a.mp4", "num_frames": 1}', "video2image is not supported"),
+        ('{"vision_path": "https://example.invalid/a.mp4", "num_frames": 1}', "video2image' is not supported"),
         ('{"vision_path": "https://example.invalid/a.mp4", "num_frames": 5}', "makes 2 latent frames"),
         ('{"vision_path": "https://example.invalid/a.gif"}', "must end in"),
         ('{"vision_path": "s3://bucket/a.png"}', "s3:// is not supported"),
