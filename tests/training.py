@@ -1,11 +1,12 @@
-"""What the tests of training share. As a module under torchrun, it makes several runs in one process group."""
+"""What the tests of training share."""
 
-import json
-import sys
+import multiprocessing
 from contextlib import nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 
 from cosmos_ref.train.data import WorldData
@@ -14,7 +15,7 @@ from cosmos_ref.train.trainer import Trainer, train
 from regression.checkpoint import read_contents
 from regression.checkpoint.tensors import read_tensor
 
-QUICK = {"checkpoint_path": "tiny-edge", "steps": 4, "warmup_steps": 2, "muon_rate": 0.01, "scenes": 1}
+QUICK = {"checkpoint_path": "tiny-edge", "steps": 4, "warmup_steps": 2, "muon_rate": 0.01, "scenes": 4}
 QUICK |= {"dtype": "float32", "device": "cpu"}
 
 
@@ -32,14 +33,26 @@ def run(folder, twist=None, **changes):
         "idle": patch.object(
             Trainer, "step", lambda trainer, _: trainer.state()["trainer"]["iteration"].add_(1) and {}
         ),
-        "alike": patch.object(WorldData, "batch", lambda data, step, _, size: batch(data, step, 0, size)),
+        "alike": patch.object(WorldData, "batch", lambda data, step, _: batch(data, step, 0)),
     }
     with twists[twist]:
         return train(TrainSettings(**QUICK | changes), Path(folder))
 
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    for fields in json.loads(sys.argv[1]):
+def _rank(rank, ranks, rendezvous, runs):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.FileStore(rendezvous, ranks), rank=rank, world_size=ranks)
+    for fields in runs:
         run(**fields)
     dist.destroy_process_group()
+
+
+def on_ranks(ranks, *runs):
+    """Several runs in one process group. The ranks are forked from a server that pays for the imports once."""
+    models = [
+        "diffusers.models.autoencoders.autoencoder_kl_wan",
+        "transformers.models.cosmos3_edge.modeling_cosmos3_edge",
+    ]
+    multiprocessing.set_forkserver_preload([__name__, *models])
+    with TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(_rank, (ranks, f"{folder}/store", runs), ranks, start_method="forkserver")

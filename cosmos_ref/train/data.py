@@ -22,6 +22,7 @@ from ..samples.prompts import Canvas, negative_prompt, positive_prompt
 from ..samples.schema import ACTION_MODES, Sample
 from . import language
 from .batch import Batch, Dialogue, Flow, Stream
+from .settings import TrainSettings
 from .world import COLOURS, DIRECTIONS, FPS, FRAMES, SHAPES, SIZE, Scene, as_pixels, choose, grid_scene, random_scene
 
 DOMAIN = "pusht"
@@ -44,10 +45,9 @@ class Task:
     weight: float = 0.25
 
 
-EVERY_STEP = (
-    Task("text2image", 8, 3, shift=3.0, weight=1.0),
-    Task("text2video", 3, 2, weight=0.4),
-)
+# Images are cheap and teach the shapes. Motion takes longer, so the second half of a run is mostly clips.
+FIRST_HALF = (Task("text2image", 8, 3, shift=3.0, weight=1.0), Task("text2video", 3, 2, weight=0.4))
+SECOND_HALF = (Task("text2image", 4, 3, shift=3.0, weight=0.5), Task("text2video", 9, 2, weight=1.0))
 IN_TURN = (
     Task("forward_dynamics", 2, 3, (0,), (0.2, 0.1, 0.7)),
     Task("image2video", 3, 2, (0,), (0.5, 0.5, 0)),
@@ -84,18 +84,17 @@ class WorldData:
         tokenizer: Tokenizer,
         vae: Vae,
         sight: tuple[Processor, VisionEncoder],
-        scenes: int,
-        seed: int,
+        settings: TrainSettings,
     ) -> None:
         self._config, self._tokenizer, self._vae, self._sight = config, tokenizer, vae, sight
-        self._scenes, self._seed = scenes, seed
+        self._settings = settings
         self._latents: dict[bytes, Tensor] = {}
         self._clip: Callable[[int, int, int], tuple[Scene, Tensor]] = cache(self._new_clip)
         self._ids = lru_cache(1 << 14)(tokenizer.generation_prompt)
         self._dialogue: Callable[[int], Dialogue] = cache(self._new_dialogue)
 
     def _random(self, *stream: int) -> RandomState:
-        return RandomState([self._seed, *stream])
+        return RandomState([self._settings.seed, *stream])
 
     @torch.no_grad()
     def _new_clip(self, kind: int, label: int, index: int) -> tuple[Scene, Tensor]:
@@ -139,9 +138,10 @@ class WorldData:
         return self._ids(positive_prompt(*request(task.mode, text)))
 
     def flow(self, random: RandomState, task: Task) -> Flow:
-        count, clips, prompts = -(-self._scenes // (len(KINDS) * len(_LABELS))), [], []
+        count, clips, prompts = -(-self._settings.scenes // (len(KINDS) * len(_LABELS))), [], []
         for _ in range(task.prompts):
-            kind, label = int(random.choice(len(KINDS), p=task.kinds)), random.randint(len(_LABELS))
+            kind = int(random.choice(len(KINDS), p=task.kinds))
+            label = random.randint(min(len(_LABELS), self._settings.scenes))
             clips += [self._clip(kind, label, index) for index in random.randint(count, size=task.examples).tolist()]
             prompts.append(self._prompt(random, task, clips[-1][0]))
         latents = torch.cat([latent for _, latent in clips])
@@ -165,10 +165,10 @@ class WorldData:
         sigma = _floats(task.shift * level / (1 + (task.shift - 1) * level))
         return Flow(task.mode, task.weight, prompts, positions, sigma, vision, action, DOMAINS[DOMAIN].id)
 
-    def batch(self, step: int, rank: int, size: int = 1) -> Batch:
-        random = self._random(2, step, rank)
+    def batch(self, step: int, rank: int) -> Batch:
+        random, size = self._random(2, step, rank), self._settings.batch_size
         turns = [task for task in IN_TURN if self._config.action_gen or task.mode not in ACTION_MODES]
-        tasks = (*EVERY_STEP, turns[step % len(turns)])
+        tasks = (*(FIRST_HALF if 2 * step < self._settings.steps else SECOND_HALF), turns[step % len(turns)])
         flows = [self.flow(random, replace(task, prompts=task.prompts * size)) for task in tasks]
-        indexes = random.randint(-(-self._scenes // 2), size=DIALOGUES * size).tolist()
+        indexes = random.randint(-(-self._settings.scenes // 2), size=DIALOGUES * size).tolist()
         return Batch(flows, [*map(self._dialogue, indexes)])

@@ -29,9 +29,9 @@ class TrainSettings(BaseModel):
 
     seed: int = Field(default=0, ge=0, lt=2**32, description="of the scenes, the prompts and the noise")
     batch_size: PositiveInt = Field(
-        default=1, description="multiplies each rank's batch of 36 examples and 3 dialogues"
+        default=1, description="multiplies the 36 examples and 3 dialogues of a rank"
     )
-    scenes: int = Field(default=8192, ge=1, description="how many different clips there are")
+    scenes: int = Field(default=8192, ge=1, description="about how many different clips there are")
 
     dtype: Literal["bfloat16", "float32"] = Field(default="bfloat16", description="to compute in; weights stay float32")
     numerics: Literal["native", "portable"] = Field(default="native", description="as for infer")

@@ -74,7 +74,7 @@ def load_data(
     vae, encoder = match_vae(checkpoint, "float32"), match_encoder(checkpoint, "float32")
     weights = {"vae": digest(vae.load(device)), "encoder": digest(encoder.load(device))}
     sight = (processor, encoder.module)
-    return WorldData(checkpoint.config, tokenizer, vae.module, sight, settings.scenes, settings.seed), weights
+    return WorldData(checkpoint.config, tokenizer, vae.module, sight, settings), weights
 
 
 class Trainer:
@@ -107,7 +107,7 @@ class Trainer:
 
     def step(self, data: WorldData) -> dict[str, float]:
         settings, step = self.settings, self.done
-        losses = self.objective(data.batch(step, dist.get_rank(), settings.batch_size))
+        losses = self.objective(data.batch(step, dist.get_rank()))
         stage("losses", losses)
         torch.stack([*losses.values()]).sum().backward()
         norm = nn.utils.clip_grad_norm_(self._weights.values(), settings.max_grad_norm, foreach=True)

@@ -1,21 +1,14 @@
 """Training on several ranks, on gloo."""
 
-import json
 import shutil
 
 import pytest
 
 from regression import digest
-from tests.support import python, relative_error
-from tests.training import run, stored
+from tests.support import relative_error
+from tests.training import on_ranks, run, stored
 
 SECOND, THIRD, LAST = (f"checkpoints/iter_{step:09d}" for step in (2, 3, 4))
-
-
-def on_ranks(ranks, *runs):
-    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
-    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.training"]
-    python(*launch, json.dumps(runs, default=str), OMP_NUM_THREADS="1")
 
 
 def tensors(checkpoint):
