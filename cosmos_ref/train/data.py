@@ -45,9 +45,9 @@ class Task:
     weight: float = 0.25
 
 
-# Images are cheap and teach the shapes. Motion takes longer, so the second half of a run is mostly clips.
-FIRST_HALF = (Task("text2image", 8, 3, shift=3.0, weight=1.0), Task("text2video", 3, 2, weight=0.4))
-SECOND_HALF = (Task("text2image", 4, 3, shift=3.0, weight=0.5), Task("text2video", 9, 2, weight=1.0))
+# Images are cheap and teach the shapes. Motion takes longer, so the later steps are mostly clips.
+EARLY = (Task("text2image", 8, 3, shift=3.0, weight=1.0), Task("text2video", 3, 2, weight=0.4))
+LATE = (Task("text2image", 4, 3, shift=3.0, weight=0.5), Task("text2video", 9, 2, weight=1.0))
 IN_TURN = (
     Task("forward_dynamics", 2, 3, (0,), (0.2, 0.1, 0.7)),
     Task("image2video", 3, 2, (0,), (0.5, 0.5, 0)),
@@ -168,7 +168,10 @@ class WorldData:
     def batch(self, step: int, rank: int) -> Batch:
         random, size = self._random(2, step, rank), self._settings.batch_size
         turns = [task for task in IN_TURN if self._config.action_gen or task.mode not in ACTION_MODES]
-        tasks = (*(FIRST_HALF if 2 * step < self._settings.steps else SECOND_HALF), turns[step % len(turns)])
+        tasks = (
+            *(EARLY if step < self._settings.image_share * self._settings.steps else LATE),
+            turns[step % len(turns)],
+        )
         flows = [self.flow(random, replace(task, prompts=task.prompts * size)) for task in tasks]
         indexes = random.randint(-(-self._settings.scenes // 2), size=DIALOGUES * size).tolist()
         return Batch(flows, [*map(self._dialogue, indexes)])

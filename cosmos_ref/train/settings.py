@@ -28,9 +28,8 @@ class TrainSettings(BaseModel):
     ema_decay: float = Field(default=0.998, ge=0, lt=1, description="it is less in the first steps")
 
     seed: int = Field(default=0, ge=0, lt=2**32, description="of the scenes, the prompts and the noise")
-    batch_size: PositiveInt = Field(
-        default=1, description="multiplies the 36 examples and 3 dialogues of a rank"
-    )
+    batch_size: PositiveInt = Field(default=1, description="multiplies the 36 examples and 3 dialogues of a rank")
+    image_share: float = Field(default=0.5, ge=0, le=1, description="this first part of the steps is mostly images")
     scenes: int = Field(default=8192, ge=1, description="about how many different clips there are")
 
     dtype: Literal["bfloat16", "float32"] = Field(default="bfloat16", description="to compute in; weights stay float32")

@@ -20,7 +20,7 @@ from cosmos_ref.generate.packing import Item, positions_of
 from cosmos_ref.model.attention import Branch, DecodeCache
 from cosmos_ref.parts import Parts
 from cosmos_ref.train import world
-from cosmos_ref.train.data import FIRST_HALF, IN_TURN
+from cosmos_ref.train.data import EARLY, IN_TURN
 from cosmos_ref.train.objective import Objective, noised
 from cosmos_ref.train.optimizer import orthogonalised
 from cosmos_ref.train.settings import TrainSettings
@@ -52,7 +52,7 @@ def test_the_batched_forward_is_that_of_inference(name):
     checkpoint, cpu = find_checkpoint(name), torch.device("cpu")
     (network := match_network(checkpoint, Parts(), "float32")).load(cpu)
     net, (data, _), config = network.module, load_data(checkpoint, quick(scenes=16), cpu), checkpoint.config
-    tasks = [replace(task, prompts=2, examples=2) for task in dict.fromkeys((*FIRST_HALF, *IN_TURN))]
+    tasks = [replace(task, prompts=2, examples=2) for task in dict.fromkeys((*EARLY, *IN_TURN))]
     batch = replace(data.batch(0, 0), flows=[data.flow(RandomState(i), task) for i, task in enumerate(tasks)])
     assert any(len(flow.prompts[0]) != len(flow.prompts[1]) for flow in batch.flows)
     velocities, logits = Objective(net).predict(batch)

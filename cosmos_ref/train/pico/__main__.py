@@ -2,31 +2,40 @@
 
 import argparse
 import logging
+from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from ...convert import convert
 from ..settings import TrainSettings
 from ..trainer import train
 from .build import build
 
-VAE_STEPS, ENCODER_STEPS, NETWORK_STEPS = 4000, 2000, 10000
+VAE_STEPS, ENCODER_STEPS = 4000, 2000
+ROUNDS: dict[str, dict[str, Any]] = {  # Each starts from the EMA weights of the one before, and has scenes of its own.
+    "draft": {"steps": 10000, "learning_rate": 2e-3, "muon_rate": 5e-3},
+    "pico": {"steps": 3000, "learning_rate": 1e-3, "muon_rate": 2.5e-3, "seed": 1, "image_share": 0},
+}
+_SHARED: dict[str, Any] = {"weight_decay": 0.02, "dtype": "float32", "device": "cpu", "log_every": 200}
 
 
 def make_pico(folder: Path, fraction: float = 1.0) -> Path:
-    vae_steps, encoder_steps, steps = (max(round(n * fraction), 1) for n in (VAE_STEPS, ENCODER_STEPS, NETWORK_STEPS))
-    start, result = folder / "untrained", folder / "pico"
+    """`fraction` shortens every stage."""
+    start = folder / "untrained"
     folder.mkdir(parents=True, exist_ok=True)
     if not start.exists():
         with TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
-            build(built := Path(staging, "untrained"), vae_steps, encoder_steps)
+            build(built := Path(staging, "untrained"), ceil(VAE_STEPS * fraction), ceil(ENCODER_STEPS * fraction))
             built.rename(start)
-    rates = {"learning_rate": 2e-3, "muon_rate": 5e-3, "weight_decay": 0.02}
-    settings = TrainSettings(checkpoint_path=start, steps=steps, dtype="float32", device="cpu", log_every=200, **rates)  # type: ignore[arg-type]
-    trained = train(settings, folder / "run")
-    if not result.exists():
-        convert(trained.checkpoint, result, "published", config_file=start)
-    return result
+    for name, fields in ROUNDS.items():
+        if not (result := folder / name).exists():
+            settings = TrainSettings(
+                checkpoint_path=str(start), **_SHARED | fields | {"steps": ceil(fields["steps"] * fraction)}
+            )
+            convert(train(settings, folder / f"{name}-run").checkpoint, result, "published", config_file=start)
+        start = result
+    return start
 
 
 if __name__ == "__main__":

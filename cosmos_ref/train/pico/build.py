@@ -34,11 +34,11 @@ SIZES = {
     "action_dim": 32,
 }
 _SAMPLING = {"num_steps": 16, "shift": 3.0, "fps": FPS}
-_PICTURE = _SAMPLING | {"resolution": str(SIZE), "aspect_ratio": "1,1", "guidance": 2.0, "negative_prompt": ""}
+_PICTURE = _SAMPLING | {"resolution": str(SIZE), "aspect_ratio": "1,1", "guidance": 1.5, "negative_prompt": ""}
 _ACTION = _SAMPLING | {"image_size": str(SIZE), "action_chunk_size": FRAMES - 1}
 DEFAULTS = {
     **dict.fromkeys(("text2image", "image2image"), _PICTURE),
-    **dict.fromkeys(VIDEO_MODES, _PICTURE | {"num_frames": FRAMES}),
+    **dict.fromkeys(VIDEO_MODES, _PICTURE | {"num_frames": FRAMES, "shift": 10.0, "guidance": 1.3}),
     **dict.fromkeys(ACTION_MODES, _ACTION),
     "reasoner": {"max_new_tokens": 16},
 }
