@@ -120,5 +120,5 @@ class FolderDiff:
             if a.get(key) == b.get(key):
                 self.lines.append(Line(name, "identical", a[key]))
             else:
-                exact = self.tolerance is None and self.min_psnr is None
+                exact = not self.tolerance and self.min_psnr is None
                 self.lines.append(Line(name, "DIFFERS" if exact else "not compared", detail))

@@ -20,7 +20,7 @@ _BESIDE_RECORDS = (
     "profile.json.gz",
     "sample_data.*",
     "output.pickle",
-    "previous-*",
+    "previous-result/*",
 )
 _LOSSY = (".jpg", ".jpeg", ".webp", ".mp4", ".mov", ".mkv", ".webm", ".avi", ".mp3", ".m4a")
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".gif", ".tif", ".tiff")

@@ -55,11 +55,12 @@ def test_batched_cfg_equals_sequential(checkpoint, device, dtype):
         engine_for([sample], checkpoint, use_batched_cfg=True, **settings),
     )
     one_by_one, together = forwards(sequential), forwards(batched)
-    assert traced(batched, sample) == traced(sequential, sample)
+    assert traced(batched, sample) == traced(sequential, sample), "batched differs from sequential"
     (_, [long]), (_, [short]) = one_by_one[:2]
     assert long > short
     assert one_by_one == [(64, [long]), (64, [short])] * 3 + [(64, [long])]
-    assert together == [(128, [long, short])] * 3 + [(64, [long])]
+    doubled = [(128, [long, short])] * 3 + [(64, [long])]
+    assert together == doubled, "--use-batched-cfg changed nothing that it should have"
 
 
 def test_control_a_batch_that_shares_one_prompt_differs(checkpoint, device, monkeypatch):

@@ -32,7 +32,7 @@ def test_pruning_drops_exactly_what_the_reasoner_never_reads(device, checkpoint)
         return report
 
     pruned, full = audit(True), audit(False)
-    assert pruned.ok, pruned
+    assert pruned.ok, str(pruned)
     assert {"vae", "model.generator", "model.vision"} <= full.unused.keys()
     assert full.total - pruned.total == sum(full.unused.values())
 

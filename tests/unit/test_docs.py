@@ -1,25 +1,49 @@
-"""The examples that stand alone are run as they are printed."""
+"""The manual's commands and examples are run as they are printed, and its links lead somewhere."""
 
 import re
+import shlex
 
-from tests.support import ROOT, python
+import pytest
 
+import noxfile
+from cosmos_ref.cli import main
+from tests.support import ROOT
+from tests.unit.project import fails, run
 
-def example(page):
-    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)[1]
-
-
-def test_the_readme_gates_a_model(pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    pytester.makepyfile(test_readme=example("README.md"))
-    options = ("-p", "regression.plugin")
-    pytester.runpytest_subprocess(*options, "--snapshot-update").assert_outcomes(passed=1)
-    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
-    pytester.runpytest_subprocess(*options).assert_outcomes(passed=1)
-    pytester.makepyfile(test_readme=example("README.md").replace("output ==", "output.nextafter(output + 1) =="))
-    pytester.runpytest_subprocess(*options).stdout.fnmatch_lines(["code changed", "*1 failed*"])
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_inference_from_python(tmp_path):
-    python("-c", example("docs/inference.md").replace('"out"', repr(str(tmp_path))))
-    assert (tmp_path / "sample/vision.jpg").exists()
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+def test_the_readme_gates_a_model_and_prints_its_verdict(torch_project):
+    (example,), (verdict,) = blocks("README.md", "python"), blocks("README.md", "text")
+    assert run(torch_project, "--snapshot-update", source=example)[0] == run(torch_project)[0] == 0
+    changed = example.replace("(64, 4)", "(64, 4, layer_norm_eps=1e-6)")
+    fails(run(torch_project, "--golden-no-recheck", source=changed), verdict)
+
+
+def test_the_readmes_commands_run(tmp_path, monkeypatch):
+    """The nox sessions are what CI itself runs, and would start this test again."""
+    monkeypatch.chdir(tmp_path)
+    lines = [shlex.split(line, comments=True) for block in blocks("README.md", "sh") for line in block.splitlines()]
+    commands = [words[1:] for words in lines if words[0] == "cosmos-ref"]
+    assert len(commands) > 3 and all(main(words) == 0 for words in commands)
+
+
+def test_inference_from_python(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("docs/inference.md", "python")[0], {})
+    assert (tmp_path / "out/sample/vision.jpg").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_sessions_exist(page):
+    text = page.read_text("utf-8")
+    assert all(hasattr(noxfile, name) for name in re.findall(r"nox -s (\w+)", text))
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", text):
+        assert (path := page.parent / target if target else page).exists(), target
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", path.read_text("utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], anchor

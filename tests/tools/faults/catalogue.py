@@ -64,7 +64,7 @@ REPORTED = [
         "--use-batched-cfg never reaches the model",
         edit("engine.py", "if self.plan.settings.use_batched_cfg else", "if False else"),
         BATCHED,
-        (r"FAILED \S*test_batched_cfg_equals_sequential", "assert together =="),
+        (r"FAILED \S*test_batched_cfg_equals_sequential", "changed nothing that it should have"),
     ),
     *(
         fault(
@@ -118,7 +118,7 @@ REPORTED = [
         "batched CFG attends to the shorter prompt's padding",
         edit("model/attention.py", "        lengths = [branch.length", PAD_TEXTS),
         [BATCHED, "test_goldens.py::test_text2image[tiny-edge-json-batched]"],
-        (r"assert traced\(batched, sample\) == traced\(sequential", *at("velocity", "generator.layers.0.self_attn", 1)),
+        ("AssertionError: batched differs from sequential", *at("velocity", "generator.layers.0.self_attn", 1)),
     ),
     fault(
         "a sampler ignores its generator",
