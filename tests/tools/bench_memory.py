@@ -56,14 +56,15 @@ def measure(name, numerics, edge):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", help="only the rows whose name holds this")
-    wanted = parser.parse_args().k
-    names = [name for name in WORK if wanted in name]
+    parser.add_argument("--numerics", nargs="+", default=["native", "portable"], choices=("native", "portable"))
+    options = parser.parse_args()
+    names = [name for name in WORK if options.k in name]
     with TemporaryDirectory() as edge:
         if any(name.startswith("Edge") for name in names):
             seeded.build(EDGE, Path(edge), "edge", json.loads((DATA / "edge.json").read_text())["vae/config.json"])
-        print("| Work | Stock | Portable |\n|---|---|---|")
+        print(f"| Work | {' | '.join(options.numerics)} |\n|---|{'---|' * len(options.numerics)}")
         for name in names:
-            cells = [python("-m", __spec__.name, "--measure", name, n, edge).strip() for n in ("native", "portable")]
+            cells = [python("-m", __spec__.name, "--measure", name, n, edge).strip() for n in options.numerics]
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
