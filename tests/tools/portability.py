@@ -14,10 +14,8 @@ from tempfile import TemporaryDirectory
 from tests.support import ROOT
 from tests.tools import machines
 
-GOLDENS = (
-    *(f"tests/gate/test_{name}.py" for name in ("goldens", "modes", "op_goldens")),
-    "tests/models/test_models.py::test_golden",
-)
+QUICK_GOLDENS = ["tests/gate/test_goldens.py", "tests/gate/test_op_goldens.py"]
+OTHER_GOLDENS = ["tests/gate/test_modes.py", "tests/models/test_models.py::test_golden"]
 X86 = platform.machine() in ("x86_64", "AMD64")
 
 
@@ -46,7 +44,8 @@ def rows():
         for threads in (1, 2):
             counts = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
             expects = {"threads": threads} | ({"instruction_set": level} if level else {})
-            yield Row(f"{name}, {threads} thread{'s' * (threads - 1)}", expects, variables | counts, quick=True)
+            quick = threads == (1 if name == "scalar" else 2)
+            yield Row(f"{name}, {threads} thread{'s' * (threads - 1)}", expects, variables | counts, quick=quick)
     yield Row("CUDA", {"cuda": True}, quick=True, device="cuda")
     yield Row("oldest torch", {"torch": machines.OLDEST_TORCH}, python=machines.oldest_torch)
     yield Row("emulated Haswell", {"instruction_set": "AVX2"}, python=machines.haswell)
@@ -87,7 +86,7 @@ def check(row, pytest_options):
         if facts[name] != value:
             raise machines.Unavailable(f"{name} is {facts[name]}")
     with TemporaryDirectory() as cache:
-        done = call("-m", "pytest", "-q", f"-ocache_dir={cache}", f"--device={row.device}", *pytest_options, *GOLDENS)
+        done = call("-m", "pytest", "-q", f"-ocache_dir={cache}", f"--device={row.device}", *pytest_options)
     if done.returncode:
         print(done.stdout[-6000:], done.stderr[-2000:], file=sys.stderr)
     return facts, done.stdout.strip().rpartition("\n")[2].partition(" in ")[0], not done.returncode
@@ -95,18 +94,19 @@ def check(row, pytest_options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="only the rows that need no installation or emulator")
+    parser.add_argument("--quick", action="store_true", help="one row for each set of kernels, and fewer goldens")
     parser.add_argument("--download", action="store_true", help="also the goldens of real models")
     parser.add_argument("--rows", default=[""], nargs="+", help="only the rows whose name holds one of these")
     options = parser.parse_args()
     print("| Machine | torch | Portable goldens | Native md5 | Seconds |\n|---|---|---|---|---|")
+    tests = QUICK_GOLDENS + OTHER_GOLDENS * (not options.quick)
     natives, outcomes, not_run = set(), [], 0
     for row in rows():
         start = time.monotonic()
         try:
             if (options.quick and not row.quick) or not any(part in row.name for part in options.rows):
                 raise machines.Unavailable("not selected")
-            facts, summary, held = check(row, ["--download"] * options.download)
+            facts, summary, held = check(row, tests + ["--download"] * options.download)
         except machines.Unavailable as reason:
             print(f"| {row.name} | | not run: {reason} | | |", flush=True)
             not_run += 1
