@@ -15,7 +15,7 @@ from ..model.config import EDGE, NANO, SUPER, ModelConfig
 from ..samples.text import parse, read_text
 
 EMBEDDED = Path(__file__).with_name("embedded")
-DEFAULT = "tiny-edge"
+DEFAULT = "pico"
 NETWORK_CONFIG, SCHEDULER_CONFIG = "transformer/config.json", "scheduler/scheduler_config.json"
 
 

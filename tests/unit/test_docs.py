@@ -43,7 +43,8 @@ def test_links_and_sessions_exist(page):
     text = page.read_text("utf-8")
     assert all(hasattr(noxfile, name) for name in re.findall(r"nox -s (\w+)", text))
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", text):
-        assert (path := page.parent / target if target else page).exists(), target
+        path = page.parent / target if target else page
+        assert path.exists(), target
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", path.read_text("utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], anchor

@@ -21,7 +21,18 @@ from tests.support import DATA, image, python
 
 def infer(out, *flags):
     return main(
-        ["infer", "-o", str(out), "--num-steps", "2", "--max-new-tokens", "4", "--device", "cpu", *map(str, flags)]
+        [
+            "infer",
+            "-o",
+            str(out),
+            "--num-steps",
+            "2",
+            "--max-new-tokens",
+            "4",
+            "--device",
+            "cpu",
+            *map(str, ("--checkpoint-path", "tiny-edge", *flags)),
+        ]
     )
 
 
@@ -42,9 +53,9 @@ def test_upstreams_examples_write_upstreams_layout(tmp_path):
         *(f"reasoner/{name}" for name in (*each, "reasoner_text.txt")),
     }
     picture, tensors = record(tmp_path / "t2i"), load_file(tmp_path / "t2i/output.safetensors")
-    assert (picture["status"], picture["seed"], picture["args"]["resolution"]) == ("success", 0, "256")
+    assert (picture["status"], picture["seed"], picture["args"]["resolution"]) == ("success", 0, "64")
     assert picture["md5"] == {name: digest(tensors[name]) for name in ("latents", "vision")}
-    assert tensors["latents"].shape == (1, 16, 1, 16, 16)
+    assert tensors["latents"].shape == (1, 8, 1, 8, 8)
     jpeg = tmp_path / "t2i/vision.jpg"
     assert picture["file_md5"]["vision.jpg"] == hashlib.md5(jpeg.read_bytes()).hexdigest()
     shown = torch.from_numpy(np.array(Image.open(jpeg))).float().mean(-1) / 255
