@@ -79,7 +79,8 @@ def test_many_ranks_give_the_bytes_of_one(ranks, sample_of, tmp_path, record_pro
     facts = {name: [read(tmp_path / name / f"rank{rank}.json") for rank in range(ranks)] for name in runs}
     assert not any(rank["succeeded"] for each in facts.values() for rank in each)
     whole = sum(rank["rows"] for rank in facts["dp"])
-    assert all(0 < rank["rows"] < whole for each in facts.values() for rank in each)
+    for each in facts.values():  # Of four replicas, one gets only the blocked sample, and must still lend its shards.
+        assert max(rank["rows"] for rank in each) < whole and sum(rank["rows"] > 0 for rank in each) >= min(ranks, 3)
     assert facts["dp"][0]["held"] < facts["cp"][0]["held"]
     if ranks == 2:
         assert (tmp_path / "dp-cfgp/console.log").read_text().count("--use-batched-cfg is off") == 1

@@ -43,6 +43,7 @@ def rows():
     for name, (level, variables) in levels.items() if X86 else [("host", (None, {})), ("scalar", levels["scalar"])]:
         for threads in (1, 2):
             counts = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+            counts["OMP_WAIT_POLICY"] = "passive"  # Threads that spin make a busy machine ten times as slow.
             expects = {"threads": threads} | ({"instruction_set": level} if level else {})
             quick = threads == (1 if name == "scalar" else 2)
             yield Row(f"{name}, {threads} thread{'s' * (threads - 1)}", expects, variables | counts, quick=quick)

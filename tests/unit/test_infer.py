@@ -58,8 +58,8 @@ def test_upstreams_examples_write_upstreams_layout(tmp_path):
     assert tensors["latents"].shape == (1, 8, 1, 8, 8)
     jpeg = tmp_path / "t2i/vision.jpg"
     assert picture["file_md5"]["vision.jpg"] == hashlib.md5(jpeg.read_bytes()).hexdigest()
-    shown = torch.from_numpy(np.array(Image.open(jpeg))).float().mean(-1) / 255
-    assert torch.corrcoef(torch.stack((shown.flatten(), tensors["vision"].mean(0).flatten())))[0, 1] > 0.8
+    shown = torch.from_numpy(np.array(Image.open(jpeg))).permute(2, 0, 1) / 255
+    assert torch.corrcoef(torch.stack((shown.flatten(), tensors["vision"].flatten())))[0, 1] > 0.8
     text = (tmp_path / "reasoner/reasoner_text.txt").read_text("utf-8")
     assert text and record(tmp_path / "reasoner")["outputs"][0]["content"] == {"reasoner_text": text}
 
