@@ -82,10 +82,6 @@ class Checkpoint:
     description: Path | None = None
     """The file that the sizes came from."""
 
-    @property
-    def is_distilled(self) -> bool:
-        return self.fixed_sigmas is not None
-
     def contents(self) -> Contents:
         weights = self.weights
         return read_contents(weights.get("transformer/*") / "transformer" if isinstance(weights, Release) else weights)

@@ -2,7 +2,8 @@
 
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import yaml
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from regression import check_keys
 from regression.checkpoint import read_contents
 from regression.checkpoint.tensors import read_tensor
+from regression.files import write_atomically
 
 from ..checkpoint.source import read_config
 from ..errors import InputError
@@ -25,15 +28,20 @@ State = Mapping[str, Mapping[str, Tensor]]
 """Folder -> key -> the live tensor."""
 
 
-def _write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(f".partial-{path.name}")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
-
-
 class RunFolder:
     def __init__(self, root: Path) -> None:
         self.root, self._checkpoints = root, root / "checkpoints"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Two runs in one folder would mix their checkpoints."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.root / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"another run is training in {self.root}") from None
+        with held:
+            yield
 
     def check(self, description: Mapping[str, Any]) -> None:
         """Refuse a folder that holds anything but a run of this description."""
@@ -51,8 +59,8 @@ class RunFolder:
             raise InputError(f"{self.root} holds another run: {'; '.join(changes)}")
 
     def describe(self, description: Mapping[str, Any]) -> None:
-        self.root.mkdir(parents=True, exist_ok=True)
-        _write_whole(self.root / "config.yaml", yaml.safe_dump({"format": FORMAT, "train": dict(description)}))
+        text = yaml.safe_dump({"format": FORMAT, "train": dict(description)})
+        write_atomically(self.root / "config.yaml", text.encode())
 
     def latest(self) -> Path | None:
         """A folder gets such a name only once it is complete."""
@@ -70,7 +78,7 @@ class RunFolder:
             dcp.save(dict(tensors), checkpoint_id=partial / name)
         if first:
             partial.rename(folder)
-            _write_whole(self._checkpoints / "latest_checkpoint.txt", f"{folder.name}\n")
+            write_atomically(self._checkpoints / "latest_checkpoint.txt", f"{folder.name}\n".encode())
         dist.barrier()
         return folder
 

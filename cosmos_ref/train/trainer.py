@@ -144,11 +144,11 @@ def train(settings: TrainSettings, output: Path) -> Trained:
     network = match_network(checkpoint, Parts(), "float32")
     weights |= identity(network.load(device))
     description = chosen | {"weights": digest(weights)}
-    folder.check(description)
 
     on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     arithmetic = portable if settings.numerics == "portable" else nullcontext
-    with on_device, training_group(world, device):
+    with on_device, training_group(world, device), nullcontext() if dist.get_rank() else folder.claimed():
+        folder.check(description)
         trainer, is_first = Trainer(network.module, settings, dims), dist.get_rank() == 0
         if saved := folder.latest():
             store.load(saved, trainer.state())

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from filelock import FileLock
 from numpy.random import RandomState
 
 from cosmos_ref import InputError
@@ -146,6 +148,23 @@ def test_another_run_or_a_used_folder_is_refused(run):
         train(quick(seed=1), run)
     with pytest.raises(InputError, match="neither empty nor a training run"):
         train(quick(), run / "checkpoints")
+    with FileLock(run / ".lock"), pytest.raises(InputError, match="another run is training"):
+        train(quick(), run)
+
+
+def test_a_save_that_breaks_off_costs_only_its_own_steps(tmp_path, monkeypatch):
+    first, save = train(quick(stop_after=1), tmp_path).checkpoint, dcp.save
+
+    def full_disk(state, checkpoint_id):
+        if checkpoint_id.name == "optim":
+            raise OSError("No space left on device")
+        save(state, checkpoint_id=checkpoint_id)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(dcp, "save", full_disk)
+        train(quick(stop_after=2), tmp_path)
+    assert [*tmp_path.glob("checkpoints/iter_*")] == [first]
+    assert len(train(quick(stop_after=2), tmp_path).losses) == 1
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,15 @@ from .changes import Trial, configure, delete, edit, rename, weights
 _CORE = [IMAGE, TEXT, NATIVE]
 _BUDGET = "test_memory.py::test_budget[tiny-edge-text2image]"
 _REVERSE = "def pytest_collection_modifyitems(items):\n    items.reverse()"
+# Not harmless in training: autograd then adds the three gradients in another order, and the gate says so.
+_REORDERED = Trial(
+    "q, k and v are projected in another order, in inference",
+    [
+        edit("model/tower.py", "q, k, v = (proj", "v, k, q = (proj"),
+        edit("model/tower.py", "(self.q_proj, self.k_proj, self.v_proj)", "(self.v_proj, self.k_proj, self.q_proj)"),
+    ],
+    _CORE,
+)
 
 HARMLESS = [
     Trial("a module is renamed", [rename("text_key_norms", "prompt_key_norms")], [IMAGE, KEYS, _BUDGET]),
@@ -18,16 +27,7 @@ HARMLESS = [
         ],
         _CORE,
     ),
-    Trial(
-        "q, k and v are projected in another order",
-        [
-            edit("model/tower.py", "q, k, v = (proj", "v, k, q = (proj"),
-            edit(
-                "model/tower.py", "(self.q_proj, self.k_proj, self.v_proj)", "(self.v_proj, self.k_proj, self.q_proj)"
-            ),
-        ],
-        _CORE,
-    ),
+    _REORDERED,
     Trial(
         "RoPE is written with cat instead of roll",
         [edit("model/rope.py", "x.roll(x.shape[-1] // 2, -1)", "torch.cat(x.chunk(2, -1)[::-1], -1)")],
@@ -63,7 +63,8 @@ HARMLESS = [
         ["test_goldens.py::test_reasoner[tiny-edge-sampled]"],
     ),
 ]
-TOGETHER = Trial("all of these at once, on the whole gate", [x for trial in HARMLESS for x in trial.changes], [""])
+_ALWAYS = [change for trial in HARMLESS if trial is not _REORDERED for change in trial.changes]
+TOGETHER = Trial("all but the reordering at once, on the whole gate", _ALWAYS, [""])
 LOST = "golden/tests/gate/test_op_goldens/*-float32?.json"
 PARALLEL = Trial(
     "two workers record at once, and nothing is lost",
