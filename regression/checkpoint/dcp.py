@@ -18,6 +18,7 @@ _ALLOWED = {
     *((f"{_PACKAGE}.metadata", name) for name in (*_RECORDS.split(), "TensorStorageMetadata", "_MEM_FORMAT_ENCODING")),
     (f"{_PACKAGE}.filesystem", "_StorageInfo"),
     ("torch.serialization", "_get_layout"),
+    ("builtins", "getattr"),  # How early releases of Python 3.11 pickle an enum. It too gets a stand-in.
     *((module, f"{kind}Path") for module in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
 }
 _DTYPE = re.compile(r"bool|(b?float|u?int|complex)\d+\w*")

@@ -1,3 +1,4 @@
+import enum
 from pathlib import Path
 
 import pytest
@@ -34,3 +35,9 @@ def test_no_other_rows_are_read(kind, tmp_path):
     before = bytes_read()
     read_rows(entry, 256, 512)
     assert 1 << 20 <= bytes_read() - before < 1.2 * (1 << 20)
+
+
+def test_metadata_that_python_3_11_2_pickled_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(enum.Enum, "__reduce_ex__", lambda member, _: (getattr, (type(member), member.name)))
+    entry = stored("dcp", {"a": torch.arange(4)}, tmp_path)["a"]
+    assert b"getattr" in (tmp_path / ".metadata").read_bytes() and read_rows(entry, 1, 3).tolist() == [1, 2]
