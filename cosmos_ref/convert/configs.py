@@ -4,6 +4,8 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from regression.digest import dtype_name
+
 from ..checkpoint.source import (
     LANGUAGE_MODELS,
     NETWORK_CONFIG,
@@ -26,7 +28,7 @@ _PLAIN = {("silu", False): "Llama", ("silu", True): "Qwen3", ("relu2", False): "
 
 def _restated(fields: Fields, source: Source) -> Fields:
     """With the dtype that is written, and with no tie, since `lm_head` is always written."""
-    dtype = str(source.network["embed_tokens.weight"].like.dtype).removeprefix("torch.")
+    dtype = dtype_name(source.network["embed_tokens.weight"].like.dtype)
     facts = {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": False}
     return {k: _restated(v, source) if isinstance(v, dict) else facts.get(k, v) for k, v in fields.items()}
 

@@ -38,7 +38,7 @@ class Prompter:
         self.tokenizer = Tokenizer(checkpoint.folder("text_tokenizer/*", "chat_template.*"))
 
     @cached_property
-    def _processor(self) -> Processor:
+    def processor(self) -> Processor:
         root = self._checkpoint.folder("*processor_config.json")
         with configuring("the image and video processors"):
             return Processor(root, self.tokenizer, self._config.is_nemotron)
@@ -59,7 +59,7 @@ class Prompter:
             return Prompt([self.tokenizer.chat(sample.prompt)])
         frames, fps = sample_frames(path, sample.video_fps) if kind_of(path) == "video" else (read_frames(path), None)
         mark("media", frames)
-        ids, sight = self._processor(sample.prompt, frames, fps)
+        ids, sight = self.processor(sample.prompt, frames, fps)
         mark("vision input", (sight.patches, sight.grid))
         return Prompt([ids], sight=sight)
 

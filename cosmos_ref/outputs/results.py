@@ -11,6 +11,7 @@ from safetensors.torch import save
 
 import regression
 from regression import digest
+from regression.digest import dtype_name
 from regression.folders import file_md5
 from regression.portable import VERSION
 
@@ -41,7 +42,7 @@ def _setup(engine: Engine) -> dict[str, Any]:
         "checkpoint_path": checkpoint.name,
         "config_file": str(settings.config_file.expanduser().absolute()) if settings.config_file else None,
         "device": str(engine.device),
-        "dtype": str(engine.model.lm_head.weight.dtype).removeprefix("torch."),
+        "dtype": dtype_name(engine.model.lm_head.weight.dtype),
         **{f"{axis}_size": getattr(dims, axis) for axis in ("dp_shard", "dp_replicate", "cp", "cfgp")},
     }
     return {

@@ -23,6 +23,10 @@ def world_size() -> int:
     return max(int(size), 1)
 
 
+def backend_for(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
 @contextmanager
 def process_group(size: int, device: torch.device) -> Iterator[None]:
     """Join the other ranks, unless there are none or the caller has."""
@@ -33,7 +37,7 @@ def process_group(size: int, device: torch.device) -> Iterator[None]:
         raise InputError(f"WORLD_SIZE is {size}, but RANK is not set; start the ranks with torchrun")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    dist.init_process_group(backend_for(device), timeout=PATIENCE)
     yield
     dist.destroy_process_group()  # Not after an error: it would wait for ranks that are still at work.
 

@@ -21,11 +21,10 @@ from ..checkpoint.names import Layout, ema_name, stored_name
 from ..checkpoint.source import Checkpoint, find_checkpoint
 from ..engine import pick_device
 from ..errors import InputError
-from ..model.encoder import Processor
+from ..generate.prompting import Prompter
 from ..model.network import Cosmos3
-from ..model.tokenizer import Tokenizer
 from ..parallel.dims import ParallelDims
-from ..parallel.ranks import process_group, world_size
+from ..parallel.ranks import backend_for, process_group, world_size
 from ..parts import Parts
 from . import store
 from .data import WorldData
@@ -52,8 +51,7 @@ def training_group(size: int, device: torch.device) -> Iterator[None]:
         with process_group(size, device):
             yield
         return
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group(backend_for(device), store=dist.HashStore(), rank=0, world_size=1)
     try:
         yield
     finally:
@@ -69,8 +67,8 @@ def load_data(
     checkpoint: Checkpoint, settings: TrainSettings, device: torch.device
 ) -> tuple[WorldData, dict[str, str]]:
     """Also returns the digests of the two frozen modules."""
-    tokenizer = Tokenizer(checkpoint.folder("text_tokenizer/*", "chat_template.*"))
-    processor = Processor(checkpoint.folder("*processor_config.json"), tokenizer, checkpoint.config.is_nemotron)
+    prompter = Prompter(checkpoint)
+    tokenizer, processor = prompter.tokenizer, prompter.processor
     vae, encoder = match_vae(checkpoint, "float32"), match_encoder(checkpoint, "float32")
     weights = {"vae": digest(vae.load(device)), "encoder": digest(encoder.load(device))}
     sight = (processor, encoder.module)
