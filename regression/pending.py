@@ -68,8 +68,8 @@ def _values_folder(pending: str) -> str:
 
 
 def discard(path: Path) -> None:
-    path.unlink(missing_ok=True)
     shutil.rmtree(_values_folder(str(path)), ignore_errors=True)
+    path.unlink(missing_ok=True)  # Last, so that the next run finds what is left if this one is killed.
 
 
 def _known(root: Path, golden: str) -> Path:

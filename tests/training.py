@@ -47,12 +47,18 @@ def _rank(rank, ranks, rendezvous, runs):
     dist.destroy_process_group()
 
 
-def on_ranks(ranks, *runs):
-    """Several runs in one process group. The ranks are forked from a server that pays for the imports once."""
+def fork_server():
+    """Processes are forked from a server that pays for the imports once."""
     models = [
         "diffusers.models.autoencoders.autoencoder_kl_wan",
         "transformers.models.cosmos3_edge.modeling_cosmos3_edge",
     ]
     multiprocessing.set_forkserver_preload([__name__, *models])
+    return multiprocessing.get_context("forkserver")
+
+
+def on_ranks(ranks, *runs):
+    """Several runs in one process group."""
+    method = fork_server().get_start_method()
     with TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(_rank, (ranks, f"{folder}/store", runs), ranks, start_method="forkserver")
+        torch.multiprocessing.start_processes(_rank, (ranks, f"{folder}/store", runs), ranks, start_method=method)

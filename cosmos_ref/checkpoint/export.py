@@ -1,12 +1,20 @@
-"""Writes a network in the published layout."""
+"""What all that write a checkpoint share, and a network in the published layout."""
 
 import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from safetensors.torch import save_file
+from torch import Tensor
 
-from ..errors import PrunedError
+from regression.files import partial_name
+
+from ..errors import InputError, PrunedError
 from ..model.network import Cosmos3
 from ..model.pruned import Pruned
 from .names import Layout, stored_state
@@ -15,6 +23,60 @@ from .names import Layout, stored_state
 def write_json(path: Path, fields: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def claimed(folder: Path, refusal: str) -> Iterator[None]:
+    """Keeps other processes out of `folder`. A process that dies gives up its claim."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(refusal) from None
+    with held:
+        yield
+
+
+@contextmanager
+def staged(output: Path) -> Iterator[Path]:
+    """An empty folder that becomes `output` if the block ends well. It replaces one that a killed process left."""
+    work = output.with_name(partial_name(output))
+    with claimed(work, f"another process is writing {output}"):
+        folder = work / "checkpoint"
+        try:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            yield folder
+            for path in filter(Path.is_file, folder.rglob("*")):
+                with path.open("r+b") as file:
+                    os.fsync(file.fileno())
+            if output.is_dir():
+                output.rmdir()  # Fails, as the rename does, if something was put there meanwhile.
+            folder.rename(output)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)  # While the lock's file is still there.
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def save_dcp(
+    state: Mapping[str, Tensor], folder: Path, planner: Any = None, no_dist: bool = False, **writing: Any
+) -> None:
+    """`dcp.save`, but a full disk raises `OSError`, and Ctrl-C `KeyboardInterrupt`. `writing` goes to the writer."""
+    import torch.distributed.checkpoint as dcp
+
+    class Writer(dcp.FileSystemWriter):
+        def write_data(self, plan: Any, planner: Any) -> Any:
+            try:
+                return super().write_data(plan, planner)
+            except RuntimeError as error:  # `torch.save` fails again as it closes its archive, which hides the cause.
+                if isinstance(error.__context__, OSError | KeyboardInterrupt):
+                    raise error.__context__ from None
+                raise
+
+    try:
+        dcp.save(dict(state), storage_writer=Writer(folder, **writing), planner=planner, no_dist=no_dist)
+    except dcp.CheckpointException as error:  # A BaseException, which callers would miss.
+        raise error.failures[min(error.failures)][0] from None
 
 
 def export_transformer(model: Cosmos3, folder: Path, **extra_config: Any) -> None:

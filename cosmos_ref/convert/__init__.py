@@ -2,12 +2,12 @@
 
 import os
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Literal
 
 from regression import KeyReport, check_keys
 from regression.checkpoint import read_contents
 
+from ..checkpoint.export import staged
 from ..checkpoint.extras import match_encoder
 from ..checkpoint.load import DTYPES, match_network
 from ..checkpoint.source import find_checkpoint
@@ -33,13 +33,6 @@ def _check(folder: Path, source: Source, written: Written) -> KeyReport:
     if faults:
         raise InputError("\n".join(["the result failed its check, and was not kept", *faults]))
     return report
-
-
-def _flush(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
 
 
 def convert(
@@ -74,12 +67,5 @@ def convert(
     if inside := [path for path in source.files.values() if output.is_relative_to(path.resolve())]:
         raise InputError(f"{output} lies inside {inside[0]}, which is to be copied")
 
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".partial-", dir=output.parent) as staging:
-        (folder := Path(staging) / "checkpoint").mkdir()  # The temporary folder's own mode is private.
-        report = _check(folder, source, LAYOUTS[to](source, folder))
-        _flush(folder)
-        if output.is_dir():
-            output.rmdir()  # Fails, as the rename does, if something was put there meanwhile.
-        folder.rename(output)
-    return report
+    with staged(output) as folder:
+        return _check(folder, source, LAYOUTS[to](source, folder))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoint.export import write_json
+from ..checkpoint.export import save_dcp, write_json
 
 SHARD_BYTES = 5 * 10**9
 _DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -50,8 +50,8 @@ def write_index(path: Path, files: Mapping[str, str], tensors: Mapping[str, Lazy
     write_json(path, {"metadata": {"total_size": size}, "weight_map": dict(files)})
 
 
-def write_safetensors(folder: Path, stem: str, tensors: Mapping[str, Lazy]) -> dict[str, str]:
-    """One file, or shards and their index. Returns the name of each key's file."""
+def write_safetensors(folder: Path, stem: str, tensors: Mapping[str, Lazy]) -> None:
+    """One file, or shards and their index."""
     shards: list[dict[str, Lazy]] = []
     room = -1
     for key, tensor in tensors.items():
@@ -68,7 +68,6 @@ def write_safetensors(folder: Path, stem: str, tensors: Mapping[str, Lazy]) -> d
         files |= dict.fromkeys(shard, name)
     if len(shards) > 1:
         write_index(folder / f"{stem}.safetensors.index.json", files, tensors)
-    return files
 
 
 def write_dcp(folder: Path, tensors: Mapping[str, Lazy]) -> None:
@@ -78,11 +77,8 @@ def write_dcp(folder: Path, tensors: Mapping[str, Lazy]) -> None:
         def resolve_data(self, write_item: Any) -> Tensor:
             return tensors[write_item.index.fqn].get()
 
-    # The writer holds on to a file's tensors until it closes the file, so each gets its own.
-    writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, sync_files=False, per_thread_copy_ahead=0)
     state = {key: tensor.like for key, tensor in tensors.items()}
-    try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # That there is no process group.
-            dcp.save(state, storage_writer=writer, planner=Planner(), no_dist=True)
-    except dcp.CheckpointException as error:  # A BaseException, which callers would miss.
-        raise error.failures[0][0] from None
+    # The writer holds on to a file's tensors until it closes the file, so each gets its own.
+    writing = {"single_file_per_rank": False, "sync_files": False, "per_thread_copy_ahead": 0}
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # That there is no process group.
+        save_dcp(state, folder, Planner(), no_dist=True, **writing)

@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import yaml
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from regression import check_keys
@@ -19,6 +17,7 @@ from regression.checkpoint import read_contents
 from regression.checkpoint.tensors import read_tensor
 from regression.files import write_atomically
 
+from ..checkpoint.export import claimed, save_dcp
 from ..checkpoint.source import read_config
 from ..errors import InputError
 from .optimizer import shard_like
@@ -31,17 +30,16 @@ State = Mapping[str, Mapping[str, Tensor]]
 class RunFolder:
     def __init__(self, root: Path) -> None:
         self.root, self._checkpoints = root, root / "checkpoints"
+        self._partial = self._checkpoints / ".partial"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Two runs in one folder would mix their checkpoints."""
-        self.root.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.root / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise InputError(f"another run is training in {self.root}") from None
-        with held:
-            yield
+        with claimed(self.root, f"another run is training in {self.root}"):
+            try:
+                yield
+            finally:
+                shutil.rmtree(self._partial, ignore_errors=True)
 
     def check(self, description: Mapping[str, Any]) -> None:
         """Refuse a folder that holds anything but a run of this description."""
@@ -58,9 +56,17 @@ class RunFolder:
         ]:
             raise InputError(f"{self.root} holds another run: {'; '.join(changes)}")
 
-    def describe(self, description: Mapping[str, Any]) -> None:
+    def begin(self, description: Mapping[str, Any]) -> None:
+        """Describe the run, and make good what a killed one left undone."""
         text = yaml.safe_dump({"format": FORMAT, "train": dict(description)})
         write_atomically(self.root / "config.yaml", text.encode())
+        if self._partial.exists():
+            shutil.rmtree(self._partial)
+        self._name_the_latest()
+
+    def _name_the_latest(self) -> None:
+        if latest := self.latest():
+            write_atomically(self._checkpoints / "latest_checkpoint.txt", f"{latest.name}\n".encode())
 
     def latest(self) -> Path | None:
         """A folder gets such a name only once it is complete."""
@@ -70,15 +76,12 @@ class RunFolder:
     def save(self, step: int, state: State) -> Path:
         """Called on every rank."""
         folder = self._checkpoints / f"iter_{step:09d}"
-        partial, first = folder.with_name(".partial"), dist.get_rank() == 0
-        if first and partial.exists():
-            shutil.rmtree(partial)
         dist.barrier()
         for name, tensors in state.items():
-            dcp.save(dict(tensors), checkpoint_id=partial / name)
-        if first:
-            partial.rename(folder)
-            write_atomically(self._checkpoints / "latest_checkpoint.txt", f"{folder.name}\n".encode())
+            save_dcp(tensors, self._partial / name)
+        if dist.get_rank() == 0:
+            self._partial.rename(folder)
+            self._name_the_latest()
         dist.barrier()
         return folder
 

@@ -152,7 +152,7 @@ def train(settings: TrainSettings, output: Path) -> Trained:
             store.load(saved, trainer.state())
         dist.barrier()
         if is_first:
-            folder.describe(description)
+            folder.begin(description)
         last, losses = min(settings.stop_after or settings.steps, settings.steps), []
         while trainer.done < last:
             with arithmetic():

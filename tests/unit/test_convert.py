@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 import yaml
 from PIL import Image
 
+from cosmos_ref.checkpoint.export import staged
 from cosmos_ref.checkpoint.names import ema_name
 from cosmos_ref.checkpoint.source import EMBEDDED, RELEASES, find_checkpoint
 from cosmos_ref.cli import main
@@ -220,6 +221,16 @@ def test_a_short_source_is_refused(part, folder):
     with pytest.raises(InputError, match=f"{part}.*is short"):
         convert(folder, folder.parent / "out", "dcp")
     assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_a_conversion_leaves_one_that_is_under_way_alone(tmp_path):
+    with staged(tmp_path / "out") as live:
+        (live / "mine").touch()
+        with pytest.raises(InputError, match="another process is writing"):
+            convert("tiny-edge", tmp_path / "out", "published")
+        convert("tiny-edge", tmp_path / "other", "published")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["other", "out"]
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["mine"]
 
 
 def test_nothing_is_overwritten(folder):

@@ -155,10 +155,10 @@ def test_another_run_or_a_used_folder_is_refused(run):
 def test_a_save_that_breaks_off_costs_only_its_own_steps(tmp_path, monkeypatch):
     first, save = train(quick(stop_after=1), tmp_path).checkpoint, dcp.save
 
-    def full_disk(state, checkpoint_id):
-        if checkpoint_id.name == "optim":
+    def full_disk(state, storage_writer, **options):
+        if storage_writer.path.name == "optim":
             raise OSError("No space left on device")
-        save(state, checkpoint_id=checkpoint_id)
+        save(state, storage_writer=storage_writer, **options)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(dcp, "save", full_disk)

@@ -4,9 +4,9 @@ import argparse
 import logging
 from math import ceil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
+from ...checkpoint.export import staged
 from ...convert import convert
 from ..settings import TrainSettings
 from ..trainer import train
@@ -23,11 +23,9 @@ _SHARED: dict[str, Any] = {"weight_decay": 0.02, "dtype": "float32", "device": "
 def make_pico(folder: Path, fraction: float = 1.0) -> Path:
     """`fraction` shortens every stage."""
     start = folder / "untrained"
-    folder.mkdir(parents=True, exist_ok=True)
     if not start.exists():
-        with TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
-            build(built := Path(staging, "untrained"), ceil(VAE_STEPS * fraction), ceil(ENCODER_STEPS * fraction))
-            built.rename(start)
+        with staged(start) as built:
+            build(built, ceil(VAE_STEPS * fraction), ceil(ENCODER_STEPS * fraction))
     for name, fields in ROUNDS.items():
         if not (result := folder / name).exists():
             settings = TrainSettings(
