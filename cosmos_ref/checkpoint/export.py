@@ -19,6 +19,21 @@ from ..model.network import Cosmos3
 from ..model.pruned import Pruned
 from .names import Layout, stored_state
 
+UNIPC = {"_class_name": "UniPCMultistepScheduler", "prediction_type": "flow_prediction", "use_flow_sigmas": True}
+"""The scheduler's config, for a checkpoint that is not distilled."""
+
+
+def pipeline_index(has_sound: bool, **options: Any) -> dict[str, Any]:
+    """`model_index.json`."""
+    return {
+        "_class_name": "Cosmos3OmniPipeline",
+        **options,
+        "scheduler": ["diffusers", UNIPC["_class_name"]],
+        "text_tokenizer": ["transformers", "PreTrainedTokenizerFast"],
+        "transformer": ["diffusers", "Cosmos3OmniTransformer"],
+        "vae": ["diffusers", "AutoencoderKLWan"],
+    } | ({"sound_tokenizer": ["diffusers", "Cosmos3AVAEAudioTokenizer"]} if has_sound else {})
+
 
 def write_json(path: Path, fields: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)

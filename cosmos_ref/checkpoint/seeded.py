@@ -18,8 +18,8 @@ from ..model.tokenizer import Tokenizer
 from ..model.vae import Vae
 from ..plan import DEFAULTS_FILE
 from ..samples.schema import VIDEO_MODES
-from .export import export_transformer, write_json
-from .source import EMBEDDED
+from .export import UNIPC, export_transformer, pipeline_index, write_json
+from .source import EMBEDDED, SCHEDULER_CONFIG
 
 SPECIAL_TOKENS = [
     "<|endoftext|>",
@@ -30,6 +30,7 @@ SPECIAL_TOKENS = [
     "<|image_pad|>",
     "<|video_pad|>",
 ]
+TOKEN_ROLES = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
@@ -111,8 +112,7 @@ def _write_tokenizer(folder: Path) -> list[int]:
     tokenizer = tokenizers.Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, _MERGES))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
-    special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **special})
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **TOKEN_ROLES})
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE, encoding="utf-8")
     return [index for index, piece in enumerate(pieces) if not piece.replace("Ġ", " ").isascii()]
@@ -155,21 +155,9 @@ def write_pipeline(folder: Path, model: Cosmos3, vae: Vae, vae_config: dict[str,
     """What diffusers needs, beside the tokenizer and any sound tokenizer that `folder` holds already."""
     export_transformer(model, folder / "transformer")
     _write_component(folder / "vae", vae.wan, vae_config)
-    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
-    write_json(folder / "scheduler/scheduler_config.json", {"_class_name": "UniPCMultistepScheduler", **flow})
-    index: dict[str, Any] = {
-        "_class_name": "Cosmos3OmniPipeline",
-        "default_use_system_prompt": False,
-        "enable_safety_checker": False,
-        "use_native_flow_schedule": True,
-        "scheduler": ["diffusers", "UniPCMultistepScheduler"],
-        "text_tokenizer": ["transformers", "PreTrainedTokenizerFast"],
-        "transformer": ["diffusers", "Cosmos3OmniTransformer"],
-        "vae": ["diffusers", "AutoencoderKLWan"],
-    }
-    if (folder / "sound_tokenizer").is_dir():
-        index["sound_tokenizer"] = ["diffusers", "Cosmos3AVAEAudioTokenizer"]
-    write_json(folder / "model_index.json", index)
+    write_json(folder / SCHEDULER_CONFIG, UNIPC | {"flow_shift": 3.0})
+    options = {"default_use_system_prompt": False, "enable_safety_checker": False, "use_native_flow_schedule": True}
+    write_json(folder / "model_index.json", pipeline_index((folder / "sound_tokenizer").is_dir(), **options))
 
 
 def build(config: ModelConfig, folder: Path, seed: str, vae_config: dict[str, Any] = _VAE) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from regression.digest import dtype_name
 
+from ..checkpoint.export import UNIPC, pipeline_index
 from ..checkpoint.source import (
     LANGUAGE_MODELS,
     NETWORK_CONFIG,
@@ -89,17 +90,11 @@ def pipeline_configs(source: Source) -> dict[str, Fields]:
         euler = {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 1.0, "stochastic_sampling": True}
         configs[SCHEDULER_CONFIG] = euler | {"fixed_step_sampler_config": sampler}
     elif not scheduler:
-        flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
-        configs[SCHEDULER_CONFIG] = {"_class_name": "UniPCMultistepScheduler", **flow}
+        configs[SCHEDULER_CONFIG] = UNIPC
 
     if SCHEDULER_CONFIG in configs or "model_index.json" not in files:
         index = optional_config(files["model_index.json"]) if "model_index.json" in files else {}
-        index = index or {
-            "_class_name": "Cosmos3OmniPipeline",
-            "text_tokenizer": ["transformers", "PreTrainedTokenizerFast"],
-            "transformer": ["diffusers", "Cosmos3OmniTransformer"],
-            "vae": ["diffusers", "AutoencoderKLWan"],
-        }
+        index = index or pipeline_index("sound_tokenizer" in files)
         name = configs.get(SCHEDULER_CONFIG, scheduler).get("_class_name")
         configs["model_index.json"] = index | {"scheduler": ["diffusers", name]}
     return configs

@@ -14,6 +14,11 @@ Preset = Literal["latency", "throughput"]
 log = logging.getLogger(__name__)
 
 
+def _dp_sizes(world_size: int, shard: int, replicate: int) -> tuple[int, int]:
+    """From the flags, where a size of 0 takes the ranks that the other leaves."""
+    return shard or max(world_size // (replicate or 1), 1), replicate or -1
+
+
 @dataclass
 class ParallelDims:
     """The two dp axes partition the ranks. cp and cfgp are laid over the same ranks."""
@@ -59,9 +64,11 @@ class ParallelDims:
         """What every path that does not train uses. It pins inference mode; the preset fills the sizes left at 0."""
         cfgp = cfgp or (min(2, world_size) if preset == "latency" else 1)
         cp = cp or (max(1, min(MAX_CP, world_size // cfgp)) if preset == "latency" else 1)
-        if dp_replicate and not dp_shard:
-            dp_shard = max(1, world_size // dp_replicate)
-        return cls(world_size, dp_shard, dp_replicate or -1, cp, cfgp, enable_inference_mode=True)
+        return cls(world_size, *_dp_sizes(world_size, dp_shard, dp_replicate), cp, cfgp, enable_inference_mode=True)
+
+    @classmethod
+    def for_training(cls, world_size: int, dp_shard: int = 0, dp_replicate: int = 0) -> "ParallelDims":
+        return cls(world_size, *_dp_sizes(world_size, dp_shard, dp_replicate))
 
     @property
     def dp_enabled(self) -> bool:

@@ -58,11 +58,6 @@ def training_group(size: int, device: torch.device) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _dims(settings: TrainSettings, world: int) -> ParallelDims:
-    replicas = settings.dp_replicate_size
-    return ParallelDims(world, settings.dp_shard_size or max(world // (replicas or 1), 1), replicas or -1)
-
-
 def load_data(
     checkpoint: Checkpoint, settings: TrainSettings, device: torch.device
 ) -> tuple[WorldData, dict[str, str]]:
@@ -131,7 +126,8 @@ def train(settings: TrainSettings, output: Path) -> Trained:
     """Start a run in `output`, or resume the one that is there."""
     world = dist.get_world_size() if dist.is_initialized() else world_size()
     device, folder = pick_device(settings.device, world), store.RunFolder(output)
-    dims, checkpoint = _dims(settings, world), find_checkpoint(settings.checkpoint_path, settings.config_file)
+    dims = ParallelDims.for_training(world, settings.dp_shard_size, settings.dp_replicate_size)
+    checkpoint = find_checkpoint(settings.checkpoint_path, settings.config_file)
     if not checkpoint.has_generator or checkpoint.fixed_sigmas:
         raise InputError(f"{checkpoint.name} is distilled or holds the reasoner alone, so it cannot be trained here")
     if settings.numerics == "portable" and world > 2:

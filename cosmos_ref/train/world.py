@@ -32,9 +32,9 @@ class Scene:
     def path(self) -> np.ndarray:
         return _offsets(self.actions) + self.start
 
-    def render(self, size: int = SIZE) -> np.ndarray:
-        """uint8 [3, frames, size, size]. Edges are smoothed over one pixel."""
-        x, y = ((np.arange(size) + 0.5 - centre[:, None]).astype(np.float32) for centre in self.path().T)
+    def render(self) -> np.ndarray:
+        """uint8 [3, frames, SIZE, SIZE]. Edges are smoothed over one pixel."""
+        x, y = ((np.arange(SIZE) + 0.5 - centre[:, None]).astype(np.float32) for centre in self.path().T)
         cover = np.clip(0.5 - _distance(self.shape, x[:, None, :], y[:, :, None], self.radius), 0, 1)
         ink, paper = (np.array(rgb, np.float32).reshape(3, 1, 1, 1) for rgb in (COLOURS[self.colour], GREY))
         return np.rint(paper + (ink - paper) * cover).astype(np.uint8)

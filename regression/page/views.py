@@ -42,9 +42,16 @@ def _uri(pixels: np.ndarray) -> str:
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
+def _moved(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """A NaN that both have is no difference."""
+    return (expected != actual) & ~(np.isnan(expected) & np.isnan(actual))
+
+
 def _figures(expected: np.ndarray, actual: np.ndarray, suffix: str) -> list[Figure]:
     levels = sketch.value_range(expected)
-    gap = np.nan_to_num(np.abs(expected.astype(np.float64) - actual) / (levels[1] - levels[0]), nan=1, posinf=1)
+    with np.errstate(invalid="ignore"):
+        gap = np.abs(expected.astype(np.float64) - actual) / (levels[1] - levels[0])
+    gap = np.nan_to_num(gap, nan=1, posinf=1) * _moved(expected, actual)
     largest = float(gap.max())
     scale = f"white is {largest:.2g} of the range" if largest else "none"
     return [
@@ -89,9 +96,11 @@ def _as_table(array: np.ndarray) -> np.ndarray:
 def _tables(expected: np.ndarray, actual: np.ndarray) -> dict[str, list[list[Cell]]]:
     """Small tables, such as actions, side by side from the first difference on. Of others, the largest differences."""
     with np.errstate(invalid="ignore"):
-        gap, marks = actual.astype(np.float64) - expected, expected != actual
+        gap = actual.astype(np.float64) - expected
+    marks = _moved(expected, actual)
     if expected.squeeze().ndim != 2:
-        worst = np.argsort(-np.nan_to_num(np.abs(gap).ravel(), nan=np.inf), kind="stable")[: min(12, marks.sum())]
+        moved = np.flatnonzero(marks)
+        worst = moved[np.argsort(-np.nan_to_num(np.abs(gap.ravel()[moved]), nan=np.inf), kind="stable")[:12]]
         places = [tuple(map(int, np.unravel_index(i, gap.shape))) for i in worst]
         head = [(text, False) for text in ("Place", "Expected", "Actual", "Difference")]
         rows = [
@@ -124,10 +133,10 @@ def of_values(name: str, expected: Any, actual: Any, basis: str = WHOLE) -> View
         if pixels.shape != moved.shape:
             view.figures = [_alone("Expected", pixels), _alone("Actual", moved)]
             return view
-        first = next((i for i in range(len(pixels)) if not np.array_equal(pixels[i], moved[i])), 0)
+        first = next((i for i in range(len(pixels)) if _moved(pixels[i], moved[i]).any()), 0)
         chosen = sorted({first, *sketch.chosen_frames(len(pixels), MAX_FRAMES - 1)})
         view.figures = [_figures(pixels[i], moved[i], f", frame {i}" * (len(pixels) > 1)) for i in chosen]
-    elif one.shape == other.shape:
+    elif one.shape == other.shape and one.size:
         view.tables = _tables(one, other)
     else:
         view.texts = _texts(np.array2string(one, threshold=200), np.array2string(other, threshold=200))

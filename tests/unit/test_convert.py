@@ -223,6 +223,15 @@ def test_a_short_source_is_refused(part, folder):
     assert list(folder.parent.iterdir()) == [folder]
 
 
+def test_a_source_without_a_scheduler_or_an_index_gets_both(tmp_path):
+    lacking = shutil.ignore_patterns("scheduler", "model_index.json")
+    convert(shutil.copytree(EMBEDDED / "tiny-nano", tmp_path / "bare", ignore=lacking), tmp_path / "out", "published")
+    made, whole = everything(tmp_path / "out"), everything(EMBEDDED / "tiny-nano")
+    index, scheduler = Path("model_index.json"), Path("scheduler/scheduler_config.json")
+    assert "sound_tokenizer" in made[index] and made[index].items() <= whole[index].items()
+    assert made[scheduler] | {"flow_shift": 3.0} == whole[scheduler]
+
+
 def test_a_conversion_leaves_one_that_is_under_way_alone(tmp_path):
     with staged(tmp_path / "out") as live:
         (live / "mine").touch()

@@ -1,6 +1,5 @@
 """A real SIGKILL, SIGINT or full disk in the middle of a write costs no result, and the next run leaves no trace."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -64,10 +63,10 @@ def test_convert(tmp_path, to, fault, pattern, nth):
     assert main([*command, str(tmp_path / "earlier")]) == 0
     before = contents(tmp_path / "earlier")
     strike(fault, pattern, nth, [*command, str(tmp_path / "out")])
-    left = {*os.listdir(tmp_path)} - {"earlier"}
-    assert [name[:9] for name in left] == [".partial-"] * (fault in ("kill", "tear"))
+    left = sorted(path.name[:9] for path in tmp_path.iterdir())
+    assert left == [".partial-"] * (fault in ("kill", "tear")) + ["earlier"]
     assert main([*command, str(tmp_path / "out")]) == 0
-    assert sorted(os.listdir(tmp_path)) == ["earlier", "out"] and contents(tmp_path / "earlier") == before
+    assert len([*tmp_path.iterdir()]) == 2 and contents(tmp_path / "earlier") == before
     assert contents(tmp_path / "out") | {"model/.metadata": b""} == before | {"model/.metadata": b""}  # It has a UUID.
 
 

@@ -22,6 +22,12 @@ def test_sizes_that_cannot_work_are_refused(sizes):
         ParallelDims(4, **sizes)
 
 
+@pytest.mark.parametrize("make", [ParallelDims.for_inference, ParallelDims.for_training])
+def test_each_dp_size_takes_the_ranks_that_the_other_leaves(make):
+    made = (make(8), make(8, dp_shard=2), make(8, dp_replicate=2))
+    assert [(dims.dp_shard, dims.dp_replicate) for dims in made] == [(8, 1), (2, 4), (4, 2)]
+
+
 def test_only_training_has_a_dp_mesh_on_one_rank():
     assert ParallelDims(1, enable_inference_mode=True).build_meshes("cpu") == {}
     program = """

@@ -7,9 +7,12 @@ import shutil
 import subprocess
 from html import unescape
 
+import numpy as np
 import pytest
 
 from regression.cli import main
+from regression.page import Section, write
+from regression.page.views import of_values
 from tests.unit.project import fails, run
 
 CASE = """
@@ -80,6 +83,27 @@ def test_the_page_says_what_it_was_made_from(failed, tmp_path):
     (failed.path / "golden/test_it/test_case.json").unlink()
     run(failed)
     assert report(failed).count("no golden has this output") == 5
+
+
+@pytest.mark.parametrize("shared", [-np.inf, np.nan])
+def test_a_mask_that_both_sides_have_is_no_difference(shared):
+    expected, actual = np.array([shared, 1, 2, 3]), np.array([shared, 1, 5, 3])
+    _, *rows = of_values("logits", expected, actual).tables["Largest differences"]
+    assert [[text for text, _ in row] for row in rows] == [["[2]", "2", "5", "+3"]]
+    _, *rows = of_values("table", expected.reshape(2, 2), actual.reshape(2, 2)).tables["Actual"]
+    assert [text for row in rows for text, marked in row if marked] == ["5"]
+
+
+def test_an_empty_table_is_shown():
+    assert of_values("boxes", np.zeros((0, 4)), np.zeros((0, 4), "float32")).texts["Difference"]
+
+
+def test_names_and_prompts_stay_text(tmp_path):
+    text = '"><script>{{ 1 + 1 }}</script>'
+    views = [of_values(text, text, f"a {text}")]
+    write(tmp_path / "a.html", [Section(text, text, text, text, None, views, [(text, 1, 2)], [text])] * 2)
+    page = (tmp_path / "a.html").read_text("utf-8")
+    assert "<script" not in page and unescape(page).count(text) >= 20
 
 
 def test_in_chromium(failed, tmp_path):

@@ -8,7 +8,14 @@ from tokenizers import decoders
 from transformers import PreTrainedTokenizerFast
 
 from ...checkpoint.export import write_json
-from ...checkpoint.seeded import CHAT_TEMPLATE, SPECIAL_TOKENS, reasoner_config, write_encoder, write_pipeline
+from ...checkpoint.seeded import (
+    CHAT_TEMPLATE,
+    SPECIAL_TOKENS,
+    TOKEN_ROLES,
+    reasoner_config,
+    write_encoder,
+    write_pipeline,
+)
 from ...model.config import EDGE, ModelConfig
 from ...model.encoder import VisionEncoder
 from ...model.network import Cosmos3
@@ -49,8 +56,7 @@ def _write_tokenizer(folder: Path) -> int:
     inner = make_tokenizer()
     inner.decoder = decoders.ByteLevel()
     inner.add_special_tokens(SPECIAL_TOKENS)
-    special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=CHAT_TEMPLATE, **special).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=CHAT_TEMPLATE, **TOKEN_ROLES).save_pretrained(folder)
     return inner.get_vocab_size()
 
 
