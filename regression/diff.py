@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from .digest import digest
 from .environment import differences
 from .folders import Folder, SampleRecord, decode, file_md5
@@ -28,6 +30,16 @@ class Line:
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         yield from _flat(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)]
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Whether their digests are equal. Arrays of numbers are compared directly, which needs no torch."""
+    if not all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in (a, b)):
+        return digest(a) == digest(b)
+    is_float = a.dtype.kind == "f"
+    if a.dtype.name != b.dtype.name or not np.array_equal(a, b, equal_nan=is_float):
+        return False
+    return not is_float or np.array_equal(np.signbit(a[a == 0]), np.signbit(b[a == 0]))
 
 
 def _reasons(one: SampleRecord, other: SampleRecord) -> list[str]:
@@ -73,7 +85,7 @@ class FolderDiff:
         for name in {**a, **b}:
             if name not in a or name not in b:
                 self._one_sided(name, name in a, optional)
-            elif digest(a[name]) == digest(b[name]):
+            elif _same(a[name], b[name]):
                 self.lines.append(Line(name, "identical", same))
             else:
                 found = measure(a[name], b[name])

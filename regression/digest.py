@@ -70,7 +70,8 @@ def tensor_bytes(x: "Tensor") -> Any:
     if not x.numel():
         return b""
     flat = x.contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
-    return torch.from_dlpack(flat).numpy()  # `flat.numpy()` would stop the caller's tensor from ever being resized.
+    # `flat.numpy()` would stop the caller's tensor from ever being resized.
+    return torch.from_dlpack(torch.to_dlpack(flat)).numpy()
 
 
 def digest(value: Any) -> str:

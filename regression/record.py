@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -50,7 +50,7 @@ class Record:
         return self.inputs, self.stages, self.outputs
 
     def dumps(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n"
+        return json.dumps({"format": FORMAT, **vars(self)}, indent=2) + "\n"
 
     @classmethod
     def loads(cls, text: str) -> "Record":

@@ -28,6 +28,8 @@ def read_contents(path: str | os.PathLike[str]) -> Contents:
         return safetensors.read_index(indexes[0])
     if files := sorted(path.glob("*.safetensors")):
         return safetensors.read_files(files)
+    if any(path.glob(f"__*{dcp.METADATA}")):
+        raise CheckpointError(f"{path} has metadata for each rank, from use_collectives=False, which is not supported")
     if any(path.glob("*.distcp")):
         raise CheckpointError(f"{path} has .distcp files but no {dcp.METADATA}; the save or the copy did not finish")
     raise CheckpointError(f"{path} holds neither a DCP checkpoint ({dcp.METADATA}) nor safetensors files")

@@ -5,6 +5,7 @@ The file is a pickle. Each name that it may use is mapped to an inert stand-in, 
 
 import pickle
 import re
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,17 @@ def _entries(folder: Path, metadata: dict[str, Any]) -> dict[str, Entry]:
     return entries
 
 
+def _is_raw(entries: dict[str, Entry]) -> bool:
+    """Whether each chunk is just as long as its elements, with no room for the `torch.save` archive around them."""
+
+    def has_no_archive(chunk: Chunk, dtype: str) -> bool:
+        bits = re.search(r"\d+", dtype)
+        return 8 * chunk.length == prod(chunk.sizes) * max(int(bits[0]) if bits else 0, 8)
+
+    tensors = [entry for entry in entries.values() if entry.dtype != "object" and entry.chunks]
+    return bool(tensors) and all(has_no_archive(chunk, entry.dtype) for entry in tensors for chunk in entry.chunks)
+
+
 def read(folder: Path) -> Contents:
     path = folder / METADATA
     if path.stat().st_size > MAX_METADATA_BYTES:
@@ -86,5 +98,7 @@ def read(folder: Path) -> Contents:
         raise
     except Exception as error:  # A damaged pickle can raise almost anything.
         raise CheckpointError(f"{path} is not readable DCP metadata: {error}") from None
+    if _is_raw(contents.entries):
+        raise CheckpointError(f"{folder} was saved with SerializationFormat.SAFETENSORS, which `dcp.load` cannot read")
     contents.check_files()
     return contents

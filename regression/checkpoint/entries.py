@@ -43,7 +43,7 @@ class Entry:
         A box is the signed sum of the orthants at its corners, so the boxes tile the tensor exactly when their signed
         corners cancel down to its own. That takes time in proportion to the number of chunks.
         """
-        if self.dtype == "object" or not prod(self.shape):
+        if not prod(self.shape):
             return True
         boxes = {(chunk.offsets, chunk.sizes) for chunk in self.chunks if prod(chunk.sizes)}
         whole = ((0,) * len(self.shape), self.shape)

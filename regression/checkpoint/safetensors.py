@@ -4,23 +4,41 @@ import json
 from collections.abc import Iterable
 from math import prod
 from pathlib import Path
+from typing import Any
 
 from .entries import CheckpointError, Chunk, Contents, Entry, inside, shape_of
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _DTYPES = {
-    "BOOL": ("bool", 1),
-    "BF16": ("bfloat16", 2),
-    "C64": ("complex64", 8),
-    "F8_E4M3": ("float8_e4m3fn", 1),
-    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
-    "F8_E5M2": ("float8_e5m2", 1),
-    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1),
-    "F8_E8M0": ("float8_e8m0fnu", 1),
-    **{f"F{bits}": (f"float{bits}", bits // 8) for bits in (16, 32, 64)},
-    **{f"I{bits}": (f"int{bits}", bits // 8) for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": (f"uint{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+    "BOOL": ("bool", 8),
+    "BF16": ("bfloat16", 16),
+    "C64": ("complex64", 64),
+    "F4": ("float4_e2m1fn_x2", 4),
+    "F6_E2M3": ("F6_E2M3", 6),  # torch has no name for these two.
+    "F6_E3M2": ("F6_E3M2", 6),
+    "F8_E4M3": ("float8_e4m3fn", 8),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
+    "F8_E5M2": ("float8_e5m2", 8),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
+    "F8_E8M0": ("float8_e8m0fnu", 8),
+    **{f"F{bits}": (f"float{bits}", bits) for bits in (16, 32, 64)},
+    **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
 }
+
+
+def _entry(key: str, item: dict[str, Any], path: Path, data_start: int) -> Entry:
+    shape, (begin, end) = shape_of(item["shape"]), shape_of(item["data_offsets"])
+    if item["dtype"] not in _DTYPES:
+        raise ValueError(f"{key} has the unknown dtype {item['dtype']!r}")
+    dtype, bits = _DTYPES[item["dtype"]]
+    if 8 * (end - begin) != prod(shape) * bits:
+        raise ValueError(f"{key} has {end - begin} bytes for {dtype} {list(shape)}")
+    if bits == 4:  # One element of torch's is two of the format's.
+        if shape[-1] % 2:
+            raise ValueError(f"{key} has rows of {shape[-1]} 4-bit numbers, which torch cannot hold")
+        shape = (*shape[:-1], shape[-1] // 2)
+    return Entry(shape, dtype, (Chunk((0,) * len(shape), shape, path, data_start + begin, end - begin, False),))
 
 
 def _header(path: Path) -> dict[str, Entry]:
@@ -33,15 +51,18 @@ def _header(path: Path) -> dict[str, Entry]:
             raise ValueError("it does not start with a header")
         if len(prefix) < 8 or len(text := file.read(length)) < length:
             raise ValueError("it is short, and ends within its header")
-    entries = {}
-    for key, item in json.loads(text).items():
-        if key != "__metadata__":
-            shape, (begin, end) = shape_of(item["shape"]), shape_of(item["data_offsets"])
-            dtype, width = _DTYPES.get(item["dtype"], (item["dtype"], None))
-            if width and end - begin != prod(shape) * width:
-                raise ValueError(f"{key} has {end - begin} bytes for {dtype} {list(shape)}")
-            chunk = Chunk((0,) * len(shape), shape, path, 8 + length + begin, end - begin, archived=False)
-            entries[key] = Entry(shape, dtype, (chunk,))
+    items, end = json.loads(text.decode()), 8 + length
+    notes = items.pop("__metadata__", None)
+    if notes is not None and not all(isinstance(note, str) for note in notes.values()):
+        raise ValueError("its __metadata__ holds something other than text")
+    entries = {key: _entry(key, item, path, end) for key, item in items.items()}
+    # The library loads a file only if its tensors lie end to end and fill it.
+    for start, size, key in sorted((x.chunks[0].start, x.chunks[0].length, key) for key, x in entries.items()):
+        if start != end:
+            raise ValueError(f"{key} starts at byte {start}, and what comes before it ends at {end}")
+        end += size
+    if (spare := path.stat().st_size - end) > 0:
+        raise ValueError(f"it has {spare} bytes after its last tensor")
     return entries
 
 
@@ -63,7 +84,7 @@ def read_files(paths: Iterable[Path]) -> Contents:
     return contents
 
 
-def weight_map(index: Path) -> dict[str, Path]:
+def _weight_map(index: Path) -> dict[str, Path]:
     try:
         names = json.loads(index.read_bytes())["weight_map"]
         files = {name: inside(index.parent, name) for name in set(names.values())}
@@ -75,12 +96,11 @@ def weight_map(index: Path) -> dict[str, Path]:
 
 
 def read_index(index: Path) -> Contents:
-    """The shards' headers say what exists. Where the index disagrees with them, that is a fault."""
-    promised = weight_map(index)
+    """The shards' headers say what exists. A key that is not where the index places it is a fault."""
+    promised = _weight_map(index)
     contents = read_files(sorted(set(promised.values())))
-    found = {key: entry.chunks[0].file for key, entry in contents.entries.items()}
-    readable = set(found.values())
-    for key, file in promised.items():
-        if file in readable and found.get(key) != file:
-            contents.faults.append(f"{index} places {key} in {file.name}, which does not hold it")
+    if not contents.faults:  # A damaged shard is named once, not for each of its keys.
+        for key, file in promised.items():
+            if key not in contents.entries or contents.entries[key].chunks[0].file != file:
+                contents.faults.append(f"{index} places {key} in {file.name}, which does not hold it")
     return contents

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from difflib import SequenceMatcher
-from itertools import count, islice, takewhile
+from itertools import count, islice
 
 from ..checkpoint import Entry
 from ..names import starred
@@ -34,7 +34,7 @@ def _unwrapped(key: str) -> str:
 def _wrappers(report: KeyReport) -> set[str]:
     """Hint at each wrapper segment that only one side has. Returns the keys that differ in nothing else."""
     stored = {_unwrapped(key): key for key in report.unexpected}
-    pairs = {key: stored[_unwrapped(key)] for key in report.missing if _unwrapped(key) in stored}
+    pairs = {key: stored[bare] for key in report.missing if (bare := _unwrapped(key)) in stored}
     for side, ours, theirs, twins in (
         ("model", report.missing, report.unexpected, pairs),
         ("checkpoint", report.unexpected, report.missing, {twin: key for key, twin in pairs.items()}),
@@ -55,11 +55,14 @@ def _wrappers(report: KeyReport) -> set[str]:
 
 
 def _numbers(key: str) -> tuple[str, ...]:
-    return tuple(segment for segment in key.split(".") if segment.isdecimal())
+    return tuple(filter(str.isdecimal, key.split(".")))
 
 
 def _common(first: list[str], second: list[str]) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
+    for length, (ours, theirs) in enumerate(zip(first, second, strict=False)):
+        if ours != theirs:
+            return length
+    return min(len(first), len(second))
 
 
 def _edit(key: str, stored: str) -> Edit:
@@ -68,8 +71,8 @@ def _edit(key: str, stored: str) -> Edit:
     head = _common(old[: len(old) - tail], new[: len(new) - tail])
     if head and min(len(old), len(new)) == head + tail:  # An insertion or a deletion needs a neighbour to find it by.
         head, tail = (head, tail - 1) if tail else (head - 1, tail)
-    before, after = (".".join(segments[head : len(segments) - tail]) for segments in (old, new))
-    if _numbers(before) == _numbers(after):
+    before, after = ".".join(old[head : len(old) - tail]), ".".join(new[head : len(new) - tail])
+    if (numbers := _numbers(before)) and numbers == _numbers(after):
         before, after = starred(before), starred(after)
     return not head, before, after
 
@@ -94,8 +97,12 @@ def _fits(wanted: Entries, stored: Entries) -> int:
     return sum(key in stored and stored[key].shape == entry.shape for key, entry in wanted.items())
 
 
-def _best_edit(wanted: Entries, stored: Entries, spare: set[str]) -> tuple[Edit, Entries] | None:
-    """Pairs of equal shape vote for the edit between their names. The leaders are then tried on all the keys."""
+def _best_edit(wanted: Entries, stored: Entries, spare: set[str]) -> tuple[Edit, Entries, int] | None:
+    """Pairs of equal shape vote for the edit between their names. The leaders are then tried on all the keys.
+
+    Returns the edit, the keys after it, and how many more of them fit.
+    """
+    fitting = _fits(wanted, stored)
     missing = {key: entry for key, entry in wanted.items() if key not in stored}
     unexpected = {key: entry for key, entry in stored.items() if key in spare and key not in wanted}
     for alike in (
@@ -110,9 +117,10 @@ def _best_edit(wanted: Entries, stored: Entries, spare: set[str]) -> tuple[Edit,
         ]
         for *_, edit in sorted(leaders)[:_TRIALS]:
             pattern, replacement = _substitution(edit)
-            renamed = {re.sub(pattern, replacement, key): entry for key, entry in wanted.items()}
-            if len(renamed) == len(wanted) and _fits(renamed, stored) > _fits(wanted, stored):
-                return edit, renamed
+            substitute = re.compile(pattern).sub
+            renamed = {substitute(replacement, key): entry for key, entry in wanted.items()}
+            if len(renamed) == len(wanted) and (gain := _fits(renamed, stored) - fitting) > 0:
+                return edit, renamed, gain
     return None
 
 
@@ -139,7 +147,7 @@ def advise(report: KeyReport, wanted: Entries, stored: Entries, prefix: str | No
     }
     spare = report.unexpected.keys() - explained
     while len(report.rename) < MAX_RENAMES and (best := _best_edit(wanted, stored, spare)):
-        edit, renamed = best
+        edit, renamed, gain = best
         at_start, before, after = edit
         pattern, replacement = _substitution(edit)
         old, new = (text and f"{text}." for text in (before, after))
@@ -151,7 +159,6 @@ def advise(report: KeyReport, wanted: Entries, stored: Entries, prefix: str | No
             change = f"the rename '{pattern}={replacement}'"
         else:
             break
-        gain = _fits(renamed, stored) - _fits(wanted, stored)
         report.hints.append(f"with {change}, {gain} more would fit by name and shape")
         wanted, prefix = renamed, None
     if is_live:

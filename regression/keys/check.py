@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
 from typing import Any
 
 from ..checkpoint import CheckpointError, Contents, Entry, read_contents
@@ -18,7 +17,7 @@ Source = Location | Contents
 
 def _contents(source: Source, report: KeyReport) -> dict[str, Entry]:
     contents = source if isinstance(source, Contents) else read_contents(source)
-    report.files += [fault for fault in contents.faults if fault not in report.files]
+    report.files = list(dict.fromkeys(report.files + contents.faults))
     report.gaps |= {key: str(entry) for key, entry in contents.entries.items() if not entry.is_tiled()}
     return contents.entries
 
@@ -61,30 +60,34 @@ def _own_digest(key: str, value: Any) -> str:
 def _verify(
     report: KeyReport, state: dict[str, Any], stored: dict[str, Entry], values: bool, digests: dict[str, str] | None
 ) -> None:
-    actual, twins = cache(lambda key: stored_digest(stored[key])), live.ties(state)
+    """Covers the stored tensors that the model asks for, and all others that have a digest."""
+    tensors = {key: entry for key, entry in stored.items() if entry.dtype != "object"}
+    asked = {key: value for key, value in state.items() if key in tensors and _entry(value).dtype != "object"}
+    actual: dict[str, str] = {}
 
     def fault(key: str) -> str | None:
-        if digests is not None and digests.get(key) != actual(key):
-            return f"expected {digests[key]}, stored {actual(key)}" if key in digests else "no digest is on record"
-        if values and (own := _own_digest(key, state[key])) != actual(key):
-            cast = ", in another dtype" * (_entry(state[key]).dtype != stored[key].dtype)
-            return f"expected {own}, stored {actual(key)}{cast}"
-        for twin in twins.get(key, ()):
-            if twin in stored and actual(twin) != actual(key):
-                return f"tied to {twin} in the model, so one would overwrite the other"
+        actual[key] = stored_digest(tensors[key])
+        if digests is not None and digests.get(key) != actual[key]:
+            return f"expected {digests[key]}, stored {actual[key]}" if key in digests else "no digest is on record"
+        if values and key in asked and (own := _own_digest(key, asked[key])) != actual[key]:
+            cast = ", in another dtype" * (_entry(asked[key]).dtype != tensors[key].dtype)
+            return f"expected {own}, stored {actual[key]}{cast}"
         return None
 
-    report.verified = 0
-    for key in state:
-        if key in stored and stored[key].dtype != "object" and _entry(state[key]).dtype != "object":
-            try:
-                found = fault(key)
-            except (CheckpointError, OSError) as error:
-                found = str(error)
-            report.verified += not found
-            if found:
-                report.values[key] = found
-    report.values |= {key: "it has a digest, but is not stored" for key in digests or () if key not in stored}
+    for key in asked | (digests or {}):
+        try:
+            found = fault(key) if key in tensors else "it has a digest, but is not stored"
+        except (CheckpointError, OSError) as error:
+            found = str(error)
+        if found:
+            report.values[key] = found
+    for keys in live.ties(state):
+        read = [key for key in keys if key in actual]
+        by_digest = {actual[key]: key for key in read}
+        for key in read:
+            if twin := next((other for md5, other in by_digest.items() if md5 != actual[key]), None):
+                report.values.setdefault(key, f"tied to {twin} in the model, so one would overwrite the other")
+    report.verified = len(actual.keys() - report.values.keys())
 
 
 def check_keys(
@@ -106,12 +109,12 @@ def check_keys(
     report, name = KeyReport(excused={rule: [] for rule in rules}), _namer(prefix, rename or {})
     stored = _contents(checkpoint, report)
     is_live = not isinstance(model, str | os.PathLike | Contents)
-    own = (model if isinstance(model, Mapping) else model.state_dict()) if is_live else _contents(model, report)
+    own = live.state_of(model) if is_live else _contents(model, report)
     state: dict[str, Any] = {}
     for key, value in live.flatten(own):
-        if name(key) in state:
-            raise ValueError(f"{key} and another key would both be named {name(key)}")
-        state[name(key)] = value
+        if (named := name(key)) in state:
+            raise ValueError(f"{key} and another key would both be named {named}")
+        state[named] = value
     wanted = {key: _entry(value) for key, value in state.items()}
     report.keys = {*wanted, *stored}
 
@@ -122,24 +125,27 @@ def check_keys(
         if found.shape != entry.shape:
             report.shape[key] = f"expected {list(entry.shape)}, stored {list(found.shape)}"
         if found.dtype != entry.dtype:
-            _note(report, "dtype", key, f"expected {entry.dtype}, stored {found.dtype}")
+            difference = f"expected {entry.dtype}, stored {found.dtype}"
+            if "object" in (entry.dtype, found.dtype):  # No cast turns one into the other, so no rule excuses it.
+                report.dtype[key] = difference
+            else:
+                _note(report, "dtype", key, difference)
         report.matched += key not in report.shape and key not in report.dtype and key not in report.gaps
     for key, entry in stored.items():
         if key not in wanted:
             _note(report, "unexpected", key, str(entry))
 
-    if hasattr(model, "named_buffers"):
-        for item in live.outside_state(model):
-            if item.tensor.is_meta:
-                why = live.describe(item, "on the meta device and outside the state dict")
-                _note(report, "unfilled", name(item.name), why)
-            elif item.kind == "buffer":
-                report.outside.append(name(item.name))
+    for item in live.outside_state(model):
+        if item.tensor.is_meta:
+            why = live.describe(item, "on the meta device and outside the state dict")
+            _note(report, "unfilled", name(item.name), why)
+        elif item.kind != "attribute":
+            report.outside.append(name(item.name))
     if report.missing:
-        for key, twins in live.ties(state).items():
-            if key in report.missing and (twin := next((twin for twin in twins if twin in stored), None)):
-                report.tied[key] = twin
-                del report.missing[key]
+        for keys in live.ties(state):
+            if twin := next((key for key in keys if key in stored), None):
+                report.tied |= {key: twin for key in keys if key in report.missing}
+        report.missing = {key: found for key, found in report.missing.items() if key not in report.tied}
         advise(report, wanted, stored, None if rename else prefix, is_live)
     if values or digests is not None:
         _verify(report, state, stored, values, None if digests is None else read_digests(digests))

@@ -4,12 +4,23 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..digest import dtype_name, is_tensor
+from ..digest import dtype_name, is_module, is_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from ..holdings import Held
+
+
+def state_of(model: Any) -> Mapping[Any, Any]:
+    """As in DCP, a module or an optimiser at the top level of a mapping stands for its state dict."""
+    if not isinstance(model, Mapping):
+        return model.state_dict()
+    return {name: value.state_dict() if _is_stateful(value) else value for name, value in model.items()}
+
+
+def _is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def flatten(state: Mapping[Any, Any] | list[Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -25,22 +36,23 @@ def _holds_structure(items: list[Any]) -> bool:
     return any(is_tensor(x) or isinstance(x, Mapping) or (isinstance(x, list) and _holds_structure(x)) for x in items)
 
 
-def ties(state: Mapping[str, Any]) -> dict[str, list[str]]:
-    """For each key, the others that are the same elements of the same storage."""
+def ties(state: Mapping[str, Any]) -> list[list[str]]:
+    """The groups of keys that are the same elements of the same storage."""
+    if not (tensors := {key: value for key, value in state.items() if is_tensor(value)}):
+        return []
+    from ..holdings import spans
+
     places = defaultdict(list)
-    for key, value in state.items():
-        if is_tensor(value):
-            from ..holdings import spans
-
-            if (place := tuple(spans(value))) and not (value.is_sparse_csr or value.is_sparse):
-                places[place, value.shape, value.stride(), value.dtype].append(key)
-    return {key: [other for other in keys if other != key] for keys in places.values() for key in keys}
+    for key, value in tensors.items():
+        if (place := tuple(spans(value))) and not (value.is_sparse_csr or value.is_sparse):
+            places[place, value.shape, value.stride(), value.dtype].append(key)
+    return [keys for keys in places.values() if len(keys) > 1]
 
 
-def _needing_values(module: "nn.Module") -> Iterator["Held"]:
+def _needing_values(module: "nn.Module", prefix: str = "") -> Iterator["Held"]:
     from ..holdings import held, spans
 
-    for item in held(module):
+    for item in held(module, prefix):
         # weight_norm, spectral_norm and pruning compute an attribute afresh for each call.
         leaf = item.name.rpartition(".")[2]
         derived = item.kind == "attribute" and any(hasattr(item.owner, leaf + end) for end in ("_g", "_orig"))
@@ -48,14 +60,20 @@ def _needing_values(module: "nn.Module") -> Iterator["Held"]:
             yield item
 
 
-def outside_state(module: "nn.Module") -> Iterator["Held"]:
-    """The buffers and tensor attributes that `state_dict` leaves out."""
-    items = list(_needing_values(module))
-    parameters = {id(item.tensor) for item in items if item.kind == "parameter"}
-    for item in items:
-        is_saved = item.kind == "buffer" and item.name.rpartition(".")[2] not in item.owner._non_persistent_buffers_set
-        if not is_saved and id(item.tensor) not in parameters:
-            yield item
+def outside_state(model: Any) -> Iterator["Held"]:
+    """What `state_of` leaves out: buffers, tensor attributes, and all of a module that is kept in a plain list."""
+    parts = {f"{name}.": value for name, value in model.items()} if isinstance(model, Mapping) else {"": model}
+    modules = {prefix: part for prefix, part in parts.items() if is_module(part)}
+    registered = {id(member) for module in modules.values() for member in module.modules()}
+    parameters = {id(parameter) for module in modules.values() for parameter in module.parameters()}
+    for prefix, module in modules.items():
+        for item in _needing_values(module, prefix):
+            leaf, owner = item.name.rpartition(".")[2], item.owner
+            is_saved = (
+                item.kind == "buffer" and id(owner) in registered and leaf not in owner._non_persistent_buffers_set
+            )
+            if not is_saved and id(item.tensor) not in parameters:
+                yield item
 
 
 def describe(item: "Held", why: str) -> str:

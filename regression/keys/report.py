@@ -54,7 +54,7 @@ class KeyReport:
     tied: dict[str, str] = field(default_factory=dict)
     """A key that is not stored -> the stored key whose memory it shares. Not a fault."""
     outside: list[str] = field(default_factory=list)
-    """Buffers outside the state dict that have memory. Only `find_unfilled` can tell whether it was written."""
+    """Buffers and parameters outside the state dict that have memory. `find_unfilled` tells whether it was written."""
     verified: int | None = None
     """How many tensors had the expected values, if values were checked."""
     hints: list[str] = field(default_factory=list)

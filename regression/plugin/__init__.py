@@ -12,11 +12,13 @@ from .fixture import Golden
 from .probe import Probe
 from .recorder import recording
 from .repeat import Repeater
+from .store import Listings
 from .unused import UnusedGoldens
 
 __all__ = ["Golden"]
 
 _REPEATER = pytest.StashKey[Repeater]()
+_LISTINGS = pytest.StashKey[Listings]()
 _PROBE = pytest.StashKey[Probe]()
 _FIXTURE = pytest.StashKey[Golden]()
 
@@ -34,6 +36,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[_REPEATER] = Repeater(config)
+    config.stash[_LISTINGS] = Listings()
     if probe := Probe.from_environment():
         config.stash[_PROBE] = probe
         config.pluginmanager.register(probe)
@@ -63,7 +66,9 @@ def golden(request: pytest.FixtureRequest) -> Iterator[Golden]:
     probe = stash.get(_PROBE, None)
     traced = request.config.getini("golden_trace") and (not probe or probe.variant.traced)
     with recording(traced and not command.is_config(request.path)) as recorder:
-        fixture = request.node.stash[_FIXTURE] = Golden(request.node, recorder, stash[_REPEATER], probe)
+        fixture = request.node.stash[_FIXTURE] = Golden(
+            request.node, recorder, stash[_REPEATER], stash[_LISTINGS], probe
+        )
         yield fixture
 
 

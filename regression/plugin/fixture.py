@@ -1,7 +1,6 @@
 """The object behind the `golden` fixture."""
 
-import glob
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,10 +26,13 @@ class Golden:
 
     __array_ufunc__ = None  # Makes `array == golden` come here.
 
-    def __init__(self, item: pytest.Item, recorder: Recorder, repeater: Repeater, probe: Probe | None) -> None:
+    def __init__(
+        self, item: pytest.Item, recorder: Recorder, repeater: Repeater, listings: store.Listings, probe: Probe | None
+    ) -> None:
         self._item, self._recorder, self._repeater, self._probe = item, recorder, repeater, probe
-        self._config, self._root = item.config, item.config.rootpath
-        self._compared: list[Path] = []
+        self._config, self._root, self._listings = item.config, item.config.rootpath, listings
+        self._compared: dict[str, Path] = {}
+        """By their names as a file system that ignores case sees them."""
         self._unnamed = 0
         self._not_run = ""
         self.left: list[str] = []
@@ -93,15 +95,15 @@ class Golden:
         suffix = store.suffix_of(index, identity(exact) if exact else "")
         path = store.path_of(self._item, suffix)
         name = store.relative(self._config, path)
-        if str(path).casefold() in (str(done).casefold() for done in self._compared):
+        if path.name.casefold() in self._compared:
             self._fail(path, "this test has already used that name")
-        self._compared.append(path)
+        self._compared[path.name.casefold()] = path
         outputs = named_outputs(value)
         record = self._recorder.record(outputs, exact or environment())
         if self._probe:
             self._probe.report(self._item.nodeid, name, replace(record, keys=dict(self._recorder.keys)))
             return True
-        text = read_text(path)
+        text = on_disk = read_text(path)
         if exact and text is None and not native.is_pinned(self._config, exact):
             self._not_run = native.not_run(path, exact)
             return True
@@ -126,15 +128,16 @@ class Golden:
             if refusal := refusal or self._repeater.objection(self._item.nodeid, name, record, self._company()):
                 self._fail(path, f"not recorded: {refusal}")
             text = record.dumps()
-        if text != read_text(path):
+        if text != on_disk:
             self._write(path, suffix, text)
         with suppress(OSError):  # A read-only checkout can still pass.
             pending.remember(self._root, name, record, outputs)
         return True
 
-    def _company(self) -> list[str]:
-        siblings = (other for other in self._item.session.items if other.path == self._item.path)
-        return [other.nodeid for other in siblings if "golden" in getattr(other, "fixturenames", ())]
+    def _company(self) -> Iterator[str]:
+        for other in self._item.session.items:
+            if other.path == self._item.path and "golden" in getattr(other, "fixturenames", ()):
+                yield other.nodeid
 
     def _write(self, path: Path, suffix: str, text: str) -> None:
         __tracebackhide__ = True
@@ -160,9 +163,8 @@ class Golden:
     def _discard_pending(self) -> None:
         """What an earlier run left must not outlive the code that gave it."""
         first = pending.path_of(self._root, store.relative(self._config, store.path_of(self._item)))
-        further = f"{glob.escape(store.stem_of(self._item))}{store.PART}*{pending.SUFFIX}"
         with suppress(OSError):
-            for path in (first, *first.parent.glob(further)):
+            for path in {first, *self._listings.files(first, pending.SUFFIX)}:
                 pending.discard(path)
 
     def finish(self) -> None:
@@ -172,8 +174,8 @@ class Golden:
             pytest.fail("this test asks for `golden` but never compares with it", pytrace=False)
         if self._probe:
             return
-        used = set(map(store.in_any_environment, self._compared))
-        for path in sorted(store.goldens_of(self._item)):
+        used = set(map(store.in_any_environment, self._compared.values()))
+        for path in sorted(self._listings.files(store.path_of(self._item), ".json")):
             if store.in_any_environment(path) in used:
                 continue
             if self._update_all and not self._config.option.no_cleanup:

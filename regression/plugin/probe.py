@@ -81,7 +81,8 @@ class Probe:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        chosen = [item for item in items if self.tests is None or item.nodeid in self.tests]
+        wanted = set(self.tests or ())
+        chosen = [item for item in items if self.tests is None or item.nodeid in wanted]
         items[:] = chosen[::-1] if self.reverse else chosen
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -37,10 +37,11 @@ class Repeater:
     _runs: dict[str, _Run] = field(default_factory=dict)
     _diagnoses: int = 0
 
-    def objection(self, test: str, golden: str, record: Record, company: Sequence[str]) -> str:
+    def objection(self, test: str, golden: str, record: Record, company: Iterable[str]) -> str:
         """Why `record` must not become the golden; empty if it may. One fresh process serves all of `company`."""
         if test not in self._runs:
-            self._runs |= dict.fromkeys([test, *company], self._launch([test, *company], _CHECKS))
+            tests = [test, *company]
+            self._runs |= dict.fromkeys(tests, self._launch(tests, _CHECKS))
         run = self._runs[test]
         for shifted in (0,) if record.seed is None else (0, 1):
             if (other := run.record(shifted, test, golden)) is None:

@@ -1,8 +1,8 @@
 """Where goldens live: `<golden_dir>/<path of the test module>/<test name>.json`, one file each, written by syrupy."""
 
-import glob
 import hashlib
 import os
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -72,9 +72,22 @@ def path_of(item: pytest.Item, suffix: str = "") -> Path:
     return folder_of(item.config, item.path) / f"{stem_of(item)}{suffix}.json"
 
 
-def goldens_of(item: pytest.Item) -> list[Path]:
-    first = path_of(item)
-    return [first] * first.exists() + list(first.parent.glob(f"{glob.escape(first.stem)}{PART}*.json"))
+class Listings:
+    """Finds the files of each test's further goldens, reading a folder once for all of its tests."""
+
+    def __init__(self) -> None:
+        self._folders: dict[Path, dict[str, list[Path]]] = {}
+        self._asked: set[tuple[Path, str]] = set()
+
+    def files(self, first: Path, ending: str) -> list[Path]:
+        """`first`, which is called `<test><ending>`, and each `<test>@...<ending>` beside it, if they exist."""
+        folder, stem = first.parent, first.name.removesuffix(ending)
+        if folder not in self._folders or (folder, stem) in self._asked:  # A test that runs again may have added some.
+            self._folders[folder] = defaultdict(list)
+            for path in folder.glob(f"*{PART}*"):
+                self._folders[folder][path.name.partition(PART)[0]].append(path)
+        self._asked.add((folder, stem))
+        return [path for path in (first, *self._folders[folder][stem]) if path.name.endswith(ending) and path.exists()]
 
 
 def read(path: Path) -> Record | None:

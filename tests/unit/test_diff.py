@@ -1,5 +1,6 @@
 """`regress diff`, and gating a command."""
 
+import itertools
 import json
 import shutil
 
@@ -11,8 +12,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from cosmos_ref.cli import main as cosmos_ref
+from regression import digest
 from regression.cli import main
 from regression.measure import measure
+from tests.support import python
 from tests.unit.project import fails, goldens, run
 
 PIXELS = (np.arange(32 * 32 * 3).reshape(32, 32, 3) * 7 % 200).astype(np.uint8)
@@ -167,3 +170,21 @@ def test_a_bad_config_is_explained(tmp_path, capsys, config, message):
     (tmp_path / "regress.toml").write_text(config)
     assert main(["gate", str(tmp_path / "regress.toml")]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_arrays_are_identical_just_when_their_digests_are(tmp_path, diff):
+    numbers = np.array([0, 1, np.nan], "f4")
+    arrays = [numbers, numbers.astype(">f4"), numbers.astype("f8"), numbers[None], np.array([0, 1, -np.nan], "f4")]
+    arrays += [np.array([-0.0, 1, np.nan], "f4"), np.array([0, 1, 2], "f4"), np.array(0.0), np.array(-0.0)]
+    arrays += [np.array([0, 1], kind) for kind in ("?", "u1", "<i4", ">i4", "c8")]
+    for i, array in enumerate(arrays):
+        (tmp_path / str(i)).mkdir()
+        np.save(tmp_path / f"{i}/x.npy", array)
+    for i, j in itertools.combinations(range(len(arrays)), 2):
+        assert diff(tmp_path / str(i), tmp_path / str(j))[0] == (digest(arrays[i]) != digest(arrays[j])), (i, j)
+
+
+def test_pictures_and_videos_are_compared_without_torch(tmp_path):
+    a, b = upstream_sample(tmp_path / "a/s"), upstream_sample(tmp_path / "b/s", brighter=10)
+    program = "import sys, regression.cli; print(regression.cli.main(), 'torch' in sys.modules)"
+    assert python("-c", program, "diff", a, b).endswith("1 False\n")

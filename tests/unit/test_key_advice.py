@@ -187,3 +187,20 @@ def test_values_that_cannot_be_verified_do_not_pass(tmp_path):
     path.write_text(json.dumps({"format": 2, "digests": digests}))
     with pytest.raises(ValueError, match="format 2"):
         check_keys(file, file, digests=path)
+
+
+def test_a_digest_is_verified_although_the_model_does_not_ask_for_its_tensor(tmp_path):
+    state, rules = {"w": torch.ones(2)}, [Rule("EMA copy", "ema")]
+    digests = save_digests(save_dcp(state | {"ema": torch.ones(2)}, tmp_path / "good"), tmp_path / "digests.json")
+    assert check_keys(state, tmp_path / "good", rules=rules, digests=digests).verified == 2
+    for name, ema in (("other", torch.zeros(2)), ("object", None)):
+        report = check_keys(state, save_dcp(state | {"ema": ema}, tmp_path / name), rules=rules, digests=digests)
+        assert list(report.values) == ["ema"] and report.verified == 1
+
+
+def test_a_module_in_a_plain_list_is_outside_the_state_dict():
+    model = Model()
+    model.aliases, model.extra = [model.head], [nn.BatchNorm1d(2, device="meta")]
+    assert set(check_keys(model, stored(model)).unfilled) == {f"extra.0.{key}" for key in model.extra[0].state_dict()}
+    model.extra = [nn.Linear(2, 2, bias=False)]
+    assert check_keys(model, stored(model)).outside == ["extra.0.weight"]

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from regression.plugin.store import Listings
 from tests.unit.project import fails, goldens, run
 
 CASE = """
@@ -172,3 +173,15 @@ def test_ci_records_nothing_unasked(project, monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", "--snapshot-update")
     assert run(project, source=CASE)[0] == pytest.ExitCode.USAGE_ERROR
     assert not goldens(project)
+
+
+def test_listings_give_each_test_its_own_files_and_see_what_an_earlier_run_of_it_added(tmp_path):
+    def names(test):
+        return sorted(path.name for path in listings.files(tmp_path / f"{test}.json", ".json"))
+
+    listings = Listings()
+    for name in ("a[0].json", "a[0]@1.json", "a[0]@1.txt", "a[0]b@1.json"):
+        (tmp_path / name).touch()
+    assert (names("a[0]"), names("a[0]b"), names("a0")) == (["a[0].json", "a[0]@1.json"], ["a[0]b@1.json"], [])
+    (tmp_path / "a0@late.json").touch()
+    assert names("a0") == ["a0@late.json"]
