@@ -1,12 +1,14 @@
 """Writing files safely, and the folder that holds what is not committed."""
 
 import os
+import shutil
 import uuid
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
 FOLDER = ".regress"
+_ATTEMPTS = 100
 
 
 def partial_name(path: Path) -> str:
@@ -16,19 +18,19 @@ def partial_name(path: Path) -> str:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Also removes what a killed writer of `path` left. A live writer that loses its file to that writes it again."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for abandoned in path.parent.glob(f"{partial_name(path)}-*"):
-        with suppress(OSError):
-            abandoned.unlink()
-    partial = path.with_name(f"{partial_name(path)}-{uuid.uuid4().hex}")
+    partial = path.with_name(partial_name(path)) / uuid.uuid4().hex  # In a folder, so that no other is searched.
     try:
-        while True:
-            partial.write_bytes(data)
+        for _ in range(_ATTEMPTS):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                partial.parent.mkdir()
             with suppress(FileNotFoundError):
+                partial.write_bytes(data)
                 partial.replace(path)
                 return
+        raise OSError(f"cannot write {path}: {partial.parent} keeps being removed")
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(partial.parent, ignore_errors=True)
 
 
 def work_folder(root: Path) -> Path:

@@ -8,9 +8,10 @@ from typing import Any
 from urllib.parse import quote
 
 import pytest
-from syrupy.data import SnapshotCollections
+from syrupy.data import SnapshotCollection, SnapshotCollections
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
+from ..files import write_atomically
 from ..record import Record, read_text
 
 MAX_NAME = 100
@@ -96,7 +97,7 @@ def read(path: Path) -> Record | None:
 
 
 class GoldenExtension(SingleFileSnapshotExtension):
-    """Syrupy replaces each file atomically, and no two tests share one, so parallel workers cannot collide."""
+    """Each file is replaced atomically, and no two tests share one, so parallel workers cannot collide."""
 
     file_extension = "json"
     _write_mode = WriteMode.BINARY  # The same line endings on every system.
@@ -114,6 +115,13 @@ class GoldenExtension(SingleFileSnapshotExtension):
     @classmethod
     def matches_test_location(cls, *, test_location: Any, snapshot_location: str) -> bool:
         return owner_of(Path(snapshot_location)) == path_of(test_location.item)
+
+    @classmethod
+    def write_snapshot_collection(cls, *, snapshot_collection: SnapshotCollection, **_: Any) -> None:
+        """Syrupy's own would leave a file among the goldens for good if it were killed."""
+        (snapshot,) = snapshot_collection
+        assert isinstance(snapshot.data, bytes)
+        write_atomically(Path(snapshot_collection.location), snapshot.data)
 
     def discover_snapshots(self, **_: Any) -> SnapshotCollections:
         """None: syrupy would delete the golden of a test that failed early. `unused.py` does this job."""
