@@ -65,10 +65,10 @@ def tensor_bytes(x: "Tensor") -> Any:
     x = x.detach().cpu().resolve_conj().resolve_neg()
     if x.is_complex():
         x = torch.view_as_real(x)
-    if x.is_floating_point() and x.element_size() > 1 and (nans := x.isnan()).any():
-        x = x.masked_fill(nans, torch.nan)  # Processors disagree on the bits of a NaN.
     if not x.numel():
         return b""
+    if x.is_floating_point() and x.element_size() > 1 and x.amax().isnan():
+        x = x.masked_fill(x.isnan(), torch.nan)  # Processors disagree on the bits of a NaN.
     flat = x.contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
     # `flat.numpy()` would stop the caller's tensor from ever being resized.
     return torch.from_dlpack(torch.to_dlpack(flat)).numpy()

@@ -32,6 +32,15 @@ def portable() -> Iterator[None]:
         _closed += 1
 
 
+def is_active() -> bool:
+    """Whether this thread is inside `portable()`. A custom kernel can ask, and step aside for the plain ops."""
+    if _opened == _closed:
+        return False
+    from .mode import is_active
+
+    return is_active()
+
+
 def watch() -> Callable[[], bool]:
     """A function that tells whether a block has been open at any time since this call."""
     closed_before = _closed

@@ -45,7 +45,7 @@ class _Mode(TorchDispatchMode):
             raise
 
 
-def _is_active() -> bool:
+def is_active() -> bool:
     return any(
         isinstance(torch._C._get_dispatch_stack_at(i), _Mode) for i in range(torch._C._len_torch_dispatch_stack())
     )
@@ -53,12 +53,12 @@ def _is_active() -> bool:
 
 @contextmanager
 def activate() -> Iterator[None]:
-    if _is_active():
+    if is_active():
         yield
         return
     if sys.float_info.min / 2 == 0:
         raise RuntimeError("portable() needs subnormal numbers; call torch.set_flush_denormal(False) first")
-    with uniform.uniform_dispatch(_is_active), cache_scope(), _Mode():
+    with uniform.uniform_dispatch(is_active), cache_scope(), _Mode():
         yield
 
 
