@@ -1,5 +1,7 @@
+import os
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 
 def main() -> int:
@@ -7,6 +9,8 @@ def main() -> int:
     if missing := [name for name in ("pydantic", "transformers", "diffusers") if find_spec(name) is None]:
         print(f"cosmos-ref: {missing[0]} is missing; install this project with its [cosmos] extra", file=sys.stderr)
         return 2
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it once. Large tensors then fault less.
     from . import cli
 
     return cli.main()

@@ -62,7 +62,7 @@ def infer(
             plan = replace(plan, samples=tuple(gather(local, world)[0]))
             if is_first:
                 _announce(plan)
-            engine = Engine(plan)
+            engine = Engine(plan, lean=True)
             for invalid in skipped if is_first else ():
                 log.warning("skipped %s", invalid.message)
                 write_skip(output_dir / invalid.name, invalid.message)

@@ -14,7 +14,8 @@ from .errors import InputError, explain
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = parser_for(commands, "cosmos-ref", "A reference implementation of Cosmos3 inference.")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = parser_for(commands, "cosmos-ref", "A reference implementation of Cosmos3 inference.", arguments)
     options = parser.parse_args(arguments)
     log, console = logging.getLogger("cosmos_ref"), logging.StreamHandler()
     console.setLevel(logging.INFO)

@@ -17,6 +17,7 @@ from regression.environment import Environment, environment
 
 from .checkpoint.extras import match_encoder, match_sound
 from .checkpoint.load import Match, identity, match_network, match_vae
+from .checkpoint.mapped import MappedFiles
 from .errors import InputError
 from .generate import conditioning, reasoner
 from .generate.batching import together
@@ -24,6 +25,7 @@ from .generate.cache import DiffusionCache
 from .generate.diffusion import Forward, Hidden, Step, denoise, run_tower
 from .generate.packing import Item
 from .generate.prompting import Prompt, Prompter
+from .generate.texts import Texts
 from .guardrails import load_guardrails
 from .model.encoder import VisionEncoder
 from .model.pruned import Pruned
@@ -33,6 +35,10 @@ from .parallel.towers import ContextParallel, run_cfg_parallel
 from .plan import Plan, resolve, with_seeds
 from .samples.download import with_local_media
 from .samples.schema import ACTION_MODES, Sample, mode_defaults
+from .speed.allocator import recycle_activations
+from .speed.attention import with_faster_attention
+from .speed.compiled import Compiled
+from .speed.layers import accelerate
 
 Timer = Callable[[str], AbstractContextManager[Any]]
 
@@ -60,9 +66,12 @@ def pick_device(name: str, world_size: int = 1) -> torch.device:
 
 
 class Engine:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, lean: bool = False) -> None:
+        """`lean` promises that only the plan's samples run, and that no other code touches the weights."""
         settings, checkpoint, parts = plan.settings, plan.checkpoint, plan.parts
         self.plan, self.device = plan, pick_device(settings.device, plan.dims.world_size)
+        if settings.use_cuda_graphs and self.device.type != "cuda":
+            raise InputError("--use-cuda-graphs needs a CUDA device; on CPU, there is --use-torch-compile")
         self.prompter = Prompter(checkpoint)
         for sample in plan.samples:
             if not any("://" in media for media in sample.media.values()):
@@ -76,6 +85,8 @@ class Engine:
 
         self.weights: dict[str, str] = {}
         """A digest for each part that is loaded."""
+        self._files = MappedFiles() if lean and settings.prune and self.device.type == "cpu" else None
+        idle = plan.idle() if lean and settings.prune else {}
         network = match_network(checkpoint, parts, settings.dtype, settings.use_ema_weights)
         if any(sample.model_mode == "reasoner" and sample.vision_path for sample in plan.samples):
             _ = self.encoder
@@ -83,16 +94,23 @@ class Engine:
             _ = self.sound_tokenizer
         self.vae: Any = Pruned("load_vision_tokenizer")
         if parts.load_vision_tokenizer:
-            self.vae = self._load("vae", match_vae(checkpoint, settings.dtype))
+            self.vae = self._load("vae", match_vae(checkpoint, settings.dtype), idle.get("vae", ()))
         self.model, self.shards = network.module, None
+        accelerate(self.model)
         if "dp_shard" in self.meshes:
             from .parallel.sharding import Shards  # FSDP takes a second to import.
 
             self.shards = Shards(self.model, self.meshes["dp_shard"], plan.dims.dp_shard > self.replica.size)
-        self.weights |= identity(self.shards.load(network, self.device) if self.shards else network.load(self.device))
+            self.weights |= identity(self.shards.load(network, self.device))
+        else:
+            self.weights |= identity(network.load(self.device, self._files, idle.get("network", ())))
+        if self.device.type == "cpu":
+            recycle_activations()
+        self._compiled = Compiled(self.model, settings.use_cuda_graphs) if settings.compiles else None
 
-    def _load(self, name: str, match: Match) -> Any:
-        self.weights[name] = digest(match.load(self.device))
+    def _load(self, name: str, match: Match, idle: Sequence[str] = ()) -> Any:
+        accelerate(match.module)
+        self.weights[name] = digest(match.load(self.device, self._files, idle))
         return match.module
 
     @cached_property
@@ -140,9 +158,16 @@ class Engine:
         return self.run_batch([sample])[0]
 
     def run_batch(
-        self, samples: Sequence[Sample], on_step: Callable[[], object] = lambda: None, timer: Timer = nullcontext
+        self,
+        samples: Sequence[Sample],
+        on_step: Callable[[], object] = lambda: None,
+        timer: Timer = nullcontext,
+        texts: Texts | None = None,
     ) -> list[Result]:
-        """One output for each, from shared forwards. `on_step` is called after each sample's step or token."""
+        """One output for each, from shared forwards. `on_step` is called after each sample's step or token.
+
+        Calls that are given the same `texts` share the prompts that one has in common with the one before.
+        """
         if any(sample.num_outputs != 1 for sample in samples):
             raise InputError("the engine makes one output for each sample; for num_outputs, call infer")
         results = [Result(resolve(sample, self.plan.checkpoint)) for sample in with_seeds(samples)]
@@ -154,13 +179,16 @@ class Engine:
                     self._check_text(result, sample.negative_prompt)
         questions = [result for result in results if result.sample.model_mode == "reasoner"]
         requests = [result for result in results if result.sample.model_mode != "reasoner"]
+        generate = partial(self._generate, texts or Texts(self.model))
         with TemporaryDirectory() as downloads, self._arithmetic():
-            for work, group in ((self._answer, questions), (self._generate, requests)):
+            for work, group in ((self._answer, questions), (generate, requests)):
                 if group:
                     local = [with_local_media(r.sample, Path(downloads, str(i))) for i, r in enumerate(group)]
                     for result, outputs in zip(group, work(local, on_step, timer), strict=True):
                         result.outputs = outputs
         with self.replica.sharing_errors():
+            if self._files:
+                self._files.check()
             for result in results:
                 self._check_outputs(result)
         return results
@@ -185,7 +213,8 @@ class Engine:
             for sample, prompt in zip(samples, prompts, strict=True):
                 seen = (prompt.sight, self.encoder) if prompt.sight else None
                 jobs.append(reasoner.decode(self.model, sample, prompt.ids[0], tokenizer.eos, on_step, seen))
-            replies = together(jobs, partial(reasoner.run_tower, self.model))
+            serve = self._compiled.next_logits if self._compiled else partial(reasoner.run_tower, self.model)
+            replies = together(jobs, serve)
         return [{"token_ids": torch.tensor(ids), "reasoner_text": tokenizer.text(ids)} for ids in replies]
 
     def _items(self, sample: Sample, prompt: Prompt) -> list[Item]:
@@ -197,17 +226,29 @@ class Engine:
             items.append(conditioning.sound_item(sample, self.sound_tokenizer, self.device))
         return items
 
-    def _generate(self, samples: list[Sample], on_step: Callable[[], object], timer: Timer) -> list[dict[str, Any]]:
+    def _next_stage(self) -> None:
+        """The VAE and the two towers take turns, so only one need be in memory."""
+        if self._files:
+            self._files.release()
+
+    def _generate(
+        self, texts: Texts, samples: list[Sample], on_step: Callable[[], object], timer: Timer
+    ) -> list[dict[str, Any]]:
         settings, sigmas = self.plan.settings, self.plan.checkpoint.fixed_sigmas
         cache = partial(DiffusionCache, settings.diffusion_cache_thresh, settings.diffusion_cache_residual_order)
-        items, jobs = [], []
+        items, jobs, prompts = [], [], []
+        self._next_stage()
         with timer("OmniInference.prepare_inputs"), self.replica.sharing_errors():
             for sample in samples:
                 items.append(self._items(sample, prompt := self.prompter(sample)))
+                prompts += prompt.ids
                 new_cache = cache if settings.diffusion_cache else None
-                jobs.append(denoise(self.model, sample, prompt.ids, items[-1], on_step, sigmas, new_cache))
+                jobs.append(denoise(self.model, sample, prompt.ids, texts, items[-1], on_step, sigmas, new_cache))
+        texts.keep_only(prompts)
+        self._next_stage()
         with timer("OmniMoTModel.generate_samples_from_batch"):
-            latents = together(jobs, self._run_tower)
+            latents = together(jobs, self._run_tower, started=self._next_stage)
+        self._next_stage()
         with self.replica.sharing_errors():
             return [
                 self._decode(*pair, timer) if self.replica.leads else {} for pair in zip(items, latents, strict=True)
@@ -215,6 +256,7 @@ class Engine:
 
     def _run_tower(self, steps: list[Step]) -> list[Hidden]:
         forward: Forward = ContextParallel(self.model, self.meshes["cp"]) if "cp" in self.meshes else self.model
+        forward = self._compiled.forward if self._compiled else with_faster_attention(forward)
         if "cfgp" in self.meshes:
             return run_cfg_parallel(forward, steps, self.meshes["cfgp"])
         return run_tower(forward, steps, [[0, 1]] if self.plan.settings.use_batched_cfg else [[0], [1]])

@@ -7,7 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 
 # Upstream's flags for what is not implemented. Each is accepted with the value that asks for nothing.
-OTHER_SWITCHES = ("use_torch_compile", "compile_dynamic", "use_cuda_graphs", "use_separate_pipeline_vision_decode_gpu")
+OTHER_SWITCHES = ("use_separate_pipeline_vision_decode_gpu",)
+IGNORED_SWITCHES = ("compile_dynamic",)
 OTHER_VALUES = {
     "sampler": "unipc",
     "compiled_region": "all",
@@ -43,7 +44,7 @@ def add_flags(parser: argparse.ArgumentParser, title: str, model: type[BaseModel
 
 
 def add_other_flags(parser: argparse.ArgumentParser) -> None:
-    for name in OTHER_SWITCHES:
+    for name in (*OTHER_SWITCHES, *IGNORED_SWITCHES):
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, default=False, help=argparse.SUPPRESS)
     for name, value in OTHER_VALUES.items():
         parser.add_argument(flag(name), default=value, help=argparse.SUPPRESS)

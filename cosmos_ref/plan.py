@@ -52,6 +52,19 @@ class Plan:
                 folder = Path(sample.name, str(i) if sample.num_outputs > 1 else "")
                 yield Job(folder, sample.model_copy(update={"seed": sample.seed + i, "num_outputs": 1}))
 
+    def idle(self) -> dict[str, list[str]]:
+        """For the network and the VAE, the submodules that are built but that none of the samples reaches."""
+        requests = [sample for sample in self.samples if sample.model_mode != "reasoner"]
+        needed = {
+            "lm_head": len(requests) < len(self.samples),
+            "action": any(sample.model_mode in ACTION_MODES for sample in requests),
+            "sound": any(sample.enable_sound for sample in requests),
+        }
+        return {
+            "network": [name for name, is_needed in needed.items() if requests and not is_needed],
+            "vae": [] if any(sample.vision_path for sample in requests) else ["wan.encoder", "wan.quant_conv"],
+        }
+
     def batches(self, replica: int = 0, replicas: int = 1) -> list[list[Job]]:
         """One replica's jobs, in order, up to the budget in samples or tokens. One that exceeds it runs alone."""
         budget = self.settings.max_model_len or self.settings.max_num_seqs or 1
@@ -173,6 +186,8 @@ def make_plan(samples: Sequence[Sample], settings: Settings, checkpoint: Checkpo
     for sample in resolved:
         _check_parts(sample, parts)
     dims, warnings = _dims(settings, checkpoint, world_size), []
+    if settings.compiles and max(dims.dp_shard, dims.cp) > 1:
+        raise InputError("compiling needs whole towers on each rank; pass --dp-shard-size 1 --cp-size 1")
     if dims.cfgp > 1 and settings.use_batched_cfg:
         settings = settings.model_copy(update={"use_batched_cfg": False})
         warnings.append("--use-batched-cfg is off, because CFG parallelism is on; --cfgp-size 1 turns that off instead")

@@ -16,6 +16,7 @@ from regression.files import write_atomically
 
 from .benchmark import Benchmark, Stopwatch, peak_memory, reset_peak_memory
 from .engine import Engine, Result
+from .generate.texts import Texts
 from .outputs.results import is_current, origin, write_failure, write_result
 from .parallel.ranks import SampleError, gather
 from .plan import Job
@@ -44,6 +45,7 @@ class Runner:
         self._engine, self._settings, self._output_dir = engine, engine.plan.settings, output_dir
         self._replica = engine.replica
         self._benchmark = Benchmark(self._settings.warmup > 0)
+        self._texts = None if self._settings.benchmark else Texts(engine.model)  # A timed pass encodes its own.
 
     def run(self) -> bool:
         """Returns whether every sample succeeded, on every rank."""
@@ -119,7 +121,7 @@ class Runner:
                     Stopwatch(device),
                 )
                 with self._profiler(batch[0]) if is_profiled else nullcontext(), watch("OmniInference.generate_batch"):
-                    results = self._engine.run_batch(samples, advance, watch)
+                    results = self._engine.run_batch(samples, advance, watch, self._texts)
                 first = first or results
                 del results
                 passes.append(watch.seconds)

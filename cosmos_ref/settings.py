@@ -24,7 +24,7 @@ class Settings(BaseModel):
         default=(), description="model.config.<key>=false, to leave out one part"
     )
     use_ema_weights: bool = Field(default=True, description="read net_ema.* where a training checkpoint has it")
-    prune: bool = Field(default=True, description="leave out generation when every sample is for the reasoner")
+    prune: bool = Field(default=True, description="hold only the weights that the samples need")
 
     device: str = Field(default="auto", description="cpu, cuda or cuda:N; auto takes CUDA if there is one")
     dtype: Literal["auto", "float32", "bfloat16"] = Field(default="auto", description="auto keeps the checkpoint's")
@@ -32,6 +32,8 @@ class Settings(BaseModel):
         default="native", description="portable gives one md5 on every machine"
     )
     use_batched_cfg: bool = Field(default=False, description="run both guidance branches in one forward")
+    use_torch_compile: bool = Field(default=False, description="compile the generation tower and the decoding step")
+    use_cuda_graphs: bool = Field(default=False, description="compile them, and replay them as CUDA graphs")
     guardrails: bool = Field(default=True, description="run the guardrails that the checkpoint calls for")
     offload_guardrail_models: bool = Field(default=False, description="keep the guardrails' networks off the GPU")
     max_num_seqs: Budget = Field(default=1, description="samples in a batch")
@@ -57,6 +59,10 @@ class Settings(BaseModel):
     debug: bool = Field(default=False, description="also write each sample's tensors to output.safetensors")
     skip_invalid_samples: bool = Field(default=False, description="record a sample that is not valid, and go on")
 
+    @property
+    def compiles(self) -> bool:
+        return self.use_torch_compile or self.use_cuda_graphs
+
     @model_validator(mode="before")
     @classmethod
     def _one_budget(cls, given: Any) -> Any:
@@ -66,6 +72,8 @@ class Settings(BaseModel):
     def _consistent(self) -> "Settings":
         if self.max_num_seqs and self.max_model_len:
             raise ValueError("set max_num_seqs or max_model_len, not both")
+        if self.compiles and self.numerics == "portable":
+            raise ValueError("portable arithmetic cannot be compiled; leave out use_torch_compile and use_cuda_graphs")
         if self.num_iterations > 1 and not self.benchmark:
             raise ValueError("num_iterations needs benchmark")
         if not self.diffusion_cache and any(

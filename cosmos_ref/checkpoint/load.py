@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -18,6 +19,7 @@ from ..model.config import ModelConfig
 from ..model.network import Cosmos3
 from ..model.vae import Vae
 from ..parts import DESCRIPTIONS, Parts
+from .mapped import MappedFiles
 from .names import VISION_ENCODER, Layout, ema_name, layout_of, stored_name
 from .source import Checkpoint, read_config
 
@@ -48,18 +50,28 @@ class Match(Generic[Module]):
             return torch.zeros_like(like, device="cpu")
         return read_tensor(self.contents.entries[name]).to(like.dtype)
 
-    def load(self, device: torch.device) -> dict[str, str]:
-        """Fill the module. Returns the digest of each live key's tensor."""
+    def load(self, device: torch.device, files: MappedFiles | None = None, idle: Sequence[str] = ()) -> dict[str, str]:
+        """Fill the module. Returns the digest of each live key's tensor.
+
+        Submodules named in `idle` become None. Their digests are still taken, so the checkpoint keeps one identity.
+        """
         self.check()
-        wanted = self.module.state_dict()
+        wanted, dropped = self.module.state_dict(), tuple(f"{name}." for name in idle)
 
         def read(key: str) -> tuple[Tensor, str]:
-            tensor = self.read(key, wanted[key])
-            return tensor.to(device), digest(tensor)
+            entry = self.contents.entries.get(self.names[key])
+            mapped = files.tensor(entry, wanted[key].dtype) if files and entry else None
+            md5 = digest(tensor := self.read(key, wanted[key]) if mapped is None else mapped)
+            if files and mapped is not None:
+                files.release()
+            return wanted[key] if key.startswith(dropped) else tensor.to(device), md5
 
         with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
             loaded = dict(zip(wanted, pool.map(read, wanted), strict=True))
         self.module.load_state_dict({key: tensor for key, (tensor, _) in loaded.items()}, assign=True)
+        for name in idle:
+            parent, _, child = name.rpartition(".")
+            setattr(self.module.get_submodule(parent), child, None)
         self.module.requires_grad_(False).eval()
         return {key: md5 for key, (_, md5) in loaded.items()}
 

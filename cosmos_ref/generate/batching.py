@@ -9,17 +9,24 @@ Outcome = TypeVar("Outcome")
 
 
 def together(
-    jobs: Sequence[Generator[Ask, Answer, Outcome]], serve: Callable[[list[Ask]], Sequence[Answer]]
+    jobs: Sequence[Generator[Ask, Answer, Outcome]],
+    serve: Callable[[list[Ask]], Sequence[Answer]],
+    started: Callable[[], object] = lambda: None,
 ) -> list[Outcome]:
-    """Each round, `serve` answers all the jobs that have not finished."""
+    """Each round, `serve` answers all the jobs that have not finished. `started` is called before the first."""
     outcomes: dict[int, Outcome] = {}
-    answers: dict[int, Any] = dict.fromkeys(range(len(jobs)))
-    while answers:
+
+    def resume(answers: dict[int, Any]) -> dict[int, Ask]:
         asks = {}
         for index, answer in answers.items():
             try:
                 asks[index] = jobs[index].send(answer)
             except StopIteration as end:
                 outcomes[index] = end.value
-        answers = dict(zip(asks, serve([*asks.values()]), strict=True)) if asks else {}
+        return asks
+
+    asks = resume(dict.fromkeys(range(len(jobs))))
+    started()
+    while asks:
+        asks = resume(dict(zip(asks, serve([*asks.values()]), strict=True)))
     return [outcomes[index] for index in range(len(jobs))]

@@ -16,6 +16,7 @@ from . import fixed_step, unipc
 from .cache import DiffusionCache, indicator
 from .guidance import Guidance
 from .packing import Item, positions_of
+from .texts import Texts
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ def denoise(
     model: Cosmos3,
     sample: Sample,
     prompts: Sequence[Sequence[int]],
+    texts: Texts,
     items: Sequence[Item],
     on_step: Callable[[], object],
     fixed_sigmas: Sequence[float] | None = None,
@@ -108,7 +110,7 @@ def denoise(
 
     branches = []
     for ids in prompts[: 2 if any(map(guidance.applies, schedule.timesteps)) else 1]:
-        text = model.encode_text(torch.tensor(ids, device=start.device))
+        text = texts(ids)
         stage("text keys and values", (text.keys, text.values))
         branches.append(Branch(text, model.rope(positions_of(items, model.config, len(ids), sample.fps))))
     watched = [i for i, item in enumerate(items) if item.modality == "vision" and len(set(item.clean)) < item.grid[0]]

@@ -1,6 +1,6 @@
 """Who attends to whom. Text is causal and never sees generated tokens; those see all text and each other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +11,9 @@ from .rope import Rope
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+    if q.shape[1] == 1 and len(q) > len(k) and not causal and q.dtype is torch.bfloat16:
+        # That kernel is slow on a lone token. The heads that share keys can act as the tokens of one head.
+        return attention(q.reshape(len(k), -1, q.shape[2]), k, v).reshape(q.shape)
     return F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=causal, enable_gqa=True)[0]
 
 
@@ -19,28 +22,28 @@ class DecodeCache:
 
     def __init__(self, rope: Rope) -> None:
         """`rope` covers every position that may be reached."""
-        self._rope, self._start, self._stop, self._current = rope, 0, 0, rope
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._rope, self._start, self.filled, self.capacity, self.current = rope, 0, 0, len(rope.cos), rope
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     @property
     def length(self) -> int:
         """Tokens in the current forward."""
-        return self._stop - self._start
+        return self.filled - self._start
 
     def advance(self, count: int) -> None:
-        if self._stop and count != 1:
+        if self.filled and count != 1:
             raise ValueError(f"after the prompt, tokens come one at a time, not {count}")
-        self._start, self._stop = self._stop, self._stop + count
-        self._current = self._rope.rows(self._start, self._stop)
+        self._start, self.filled = self.filled, self.filled + count
+        self.current = self._rope.rows(self._start, self.filled)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if layer not in self._layers:
+        if layer not in self.layers:
             shape = (len(k), *self._rope.cos.shape)
-            self._layers[layer] = k.new_empty(shape), v.new_empty(shape)
-        keys, values = self._layers[layer]
-        keys[:, self._start : self._stop] = self._current.rotate(k)
-        values[:, self._start : self._stop] = v
-        return attention(self._current.rotate(q), keys[:, : self._stop], values[:, : self._stop], self._start == 0)
+            self.layers[layer] = k.new_empty(shape), v.new_empty(shape)
+        keys, values = self.layers[layer]
+        keys[:, self._start : self.filled] = self.current.rotate(k)
+        values[:, self._start : self.filled] = v
+        return attention(self.current.rotate(q), keys[:, : self.filled], values[:, : self.filled], self._start == 0)
 
 
 @dataclass
@@ -72,6 +75,7 @@ class Branch:
 
     text: TextContext
     rope: Rope
+    kernel: Callable[[Tensor, Tensor, Tensor], Tensor] = attention
 
     @property
     def length(self) -> int:
@@ -79,7 +83,7 @@ class Branch:
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys = torch.cat((self.text.keys[layer], self.rope.rotate(k)), 1)
-        return attention(self.rope.rotate(q), keys, torch.cat((self.text.values[layer], v), 1))
+        return self.kernel(self.rope.rotate(q), keys, torch.cat((self.text.values[layer], v), 1))
 
 
 @dataclass(frozen=True)

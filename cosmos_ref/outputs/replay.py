@@ -27,7 +27,7 @@ from .results import origin
 # The other settings choose where and how often a sample runs, and not what it computes.
 _REPLAYED = """
     checkpoint_path config_file experiment_overrides use_ema_weights numerics use_batched_cfg guardrails
-    diffusion_cache diffusion_cache_thresh diffusion_cache_residual_order
+    use_torch_compile diffusion_cache diffusion_cache_thresh diffusion_cache_residual_order
 """.split()
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from ..samples.schema import Sample
 from .encode import jpeg, mp4
 from .folder import altered_files, read_record, write_folder
 
-_LIBRARIES = ("av", "diffusers", "pillow", "tokenizers", "transformers")
+_LIBRARIES = ("av", "diffusers", "numba", "pillow", "tokenizers", "transformers")
 
 
 def _source_digest(root: Path) -> str:
@@ -33,7 +34,8 @@ def _source_digest(root: Path) -> str:
 def code_identity() -> dict[str, str]:
     """A digest of each package's source, and the versions of the libraries that it leans on."""
     roots = (Path(__file__).parents[1], Path(regression.__file__).parent)
-    return {root.name: _source_digest(root) for root in roots} | {name: version(name) for name in _LIBRARIES}
+    libraries = {name: version(name) for name in _LIBRARIES if name != "numba" or find_spec(name)}  # CPU runs use it.
+    return {root.name: _source_digest(root) for root in roots} | libraries
 
 
 def _setup(engine: Engine) -> dict[str, Any]:
@@ -42,7 +44,7 @@ def _setup(engine: Engine) -> dict[str, Any]:
         "checkpoint_path": checkpoint.name,
         "config_file": str(settings.config_file.expanduser().absolute()) if settings.config_file else None,
         "device": str(engine.device),
-        "dtype": dtype_name(engine.model.lm_head.weight.dtype),
+        "dtype": dtype_name(engine.model.embed_tokens.weight.dtype),
         **{f"{axis}_size": getattr(dims, axis) for axis in ("dp_shard", "dp_replicate", "cp", "cfgp")},
     }
     return {

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -39,7 +39,7 @@ class ContextParallel:
         def own_heads(text: TextContext) -> TextContext:
             return TextContext(*([self._shares(x)[rank] for x in layers] for layers in (text.keys, text.values)))
 
-        joint = JointAttention([Branch(own_heads(branch.text), branch.rope) for branch in branches])
+        joint = JointAttention([replace(branch, text=own_heads(branch.text)) for branch in branches])
 
         def attend(layer: int, *qkv: Tensor) -> Tensor:
             shares = [self._shares(x) for x in qkv]

@@ -19,7 +19,7 @@ def run_each(request):
     samples, rows, engines = [Sample(**fields) for fields in request["samples"]], [], []
     forward, build = Layer.forward, Engine.__init__
     Layer.forward = lambda layer, x, attend: rows.append(len(x)) or forward(layer, x, attend)
-    Engine.__init__ = lambda engine, plan: engines.append(engine) or build(engine, plan)
+    Engine.__init__ = lambda engine, plan, lean: engines.append(engine) or build(engine, plan, lean)
     for folder, settings in request["runs"].items():
         rows.clear()
         succeeded = infer(samples, folder, Settings(**settings))
@@ -32,9 +32,9 @@ def run_each(request):
 def die_during(name, arguments):
     run_batch = Engine.run_batch
 
-    def run_or_die(engine, samples, on_step, timer):
+    def run_or_die(engine, samples, on_step, *rest):
         doomed = samples[0].name == name and os.environ["RANK"] == "1"
-        return run_batch(engine, samples, (lambda: os.kill(os.getpid(), signal.SIGKILL)) if doomed else on_step, timer)
+        return run_batch(engine, samples, (lambda: os.kill(os.getpid(), signal.SIGKILL)) if doomed else on_step, *rest)
 
     Engine.run_batch = run_or_die
     return main(arguments)

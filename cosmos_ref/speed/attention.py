@@ -1,0 +1,45 @@
+"""Attention for CPUs on which oneDNN's products are over twice as fast as those inside torch's fused kernel."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ..generate.diffusion import Forward
+from ..model.attention import Branch, attention
+from .layers import applies, has_bfloat16_instructions
+
+MIN_SCORES = 1 << 15
+"""For each head. Below it, the calls cost more than they save."""
+_BLOCK = 1 << 21
+"""Scores held at a time."""
+
+
+@cache
+def _pays() -> bool:
+    """With AMX, the fused kernel calls oneDNN itself."""
+    able = torch.cpu.get_capabilities()
+    return has_bfloat16_instructions() and bool(able.get("avx512_bf16")) and not able.get("amx_bf16")
+
+
+def in_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """As exact as the fused kernel: float32 scores and softmax, then bfloat16 weights summed in float32."""
+    if q.shape[1] * k.shape[1] < MIN_SCORES or not (applies(q, k) and _pays()):
+        return attention(q, k, v)
+    out, rows = q.new_empty(q.shape), min(max(_BLOCK // k.shape[1], 128), 512)
+    groups = (x.reshape(len(k), -1, q.shape[2]) for x in (q, out))  # Heads that share keys act as more tokens.
+    for queries, mixed, keys, values in zip(*groups, k, v, strict=True):
+        keys, values = keys.float() * q.shape[2] ** -0.5, values.contiguous()
+        for block, part in zip(queries.float().split(rows), mixed.split(rows), strict=True):
+            scores = torch.ops.mkldnn._linear_pointwise(block, keys, None, "none", [], "")
+            torch.mm(torch.softmax(scores, -1, out=scores).bfloat16(), values, out=part)
+    return out
+
+
+def with_faster_attention(forward: Forward) -> Forward:
+    def call(tokens: Tensor, branches: Sequence[Branch]) -> Tensor:
+        return forward(tokens, [replace(branch, kernel=in_blocks) for branch in branches])
+
+    return call

@@ -1,0 +1,89 @@
+"""The two hot loops under `torch.compile`, each as one graph with no host work inside, so that CUDA can replay it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..model.attention import Branch, DecodeCache
+from ..model.network import Cosmos3
+from ..model.rope import Rope
+
+_MAX_GRAPHS = 256
+_SLOT_GRAIN = 256
+
+
+def _compile(function: Callable[..., Tensor], dynamic: bool, cuda_graphs: bool) -> Callable[..., Tensor]:
+    """Sizes are symbolic from the first call or never, and no timing chooses between kernels that round differently."""
+    shapes: Any = import_module("torch.fx.experimental._config")
+    options: Any = {"triton.cudagraphs": cuda_graphs, "deterministic": True, "emulate_precision_casts": True}
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)
+
+    def call(*arguments: Any) -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS), shapes.patch(use_duck_shape=False):
+            return compiled(*arguments).clone()  # The next replay overwrites a graph's output.
+
+    return call
+
+
+@dataclass(frozen=True)
+class _Slots:
+    """A batch's keys and values at fixed addresses: for each layer, [sequences, heads, capacity, head_dim]."""
+
+    keys: list[Tensor]
+    values: list[Tensor]
+
+    def step(self, model: Cosmos3, ids: Tensor, places: Tensor, rope: Rope) -> Tensor:
+        """The logits that follow one more token of each sequence, which is stored at its index in `places`."""
+        slots = torch.arange(len(ids), device=ids.device)
+        seen = (torch.arange(self.keys[0].shape[2], device=ids.device) <= places[:, None])[:, None, None]
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = self.keys[layer], self.values[layer]
+            keys[slots, :, places], values[slots, :, places] = rope.rotate(k).transpose(0, 1), v.transpose(0, 1)
+            groups = rope.rotate(q).transpose(0, 1).unflatten(1, (len(k), -1))  # Heads that share keys act as tokens.
+            return F.scaled_dot_product_attention(groups, keys, values, seen).flatten(1, 2).transpose(0, 1)
+
+        return model.lm_head(model.reasoner(model.embed_tokens(ids), attend))
+
+
+class Compiled:
+    def __init__(self, model: Cosmos3, cuda_graphs: bool) -> None:
+        self._model, self._slots = model, _Slots([], [])
+        self._step = _compile(_Slots.step, False, cuda_graphs)
+        self.forward: Callable[[Tensor, Sequence[Branch]], Tensor] = _compile(model.forward, True, cuda_graphs)
+        self._batch: dict[DecodeCache, Tensor] = {}
+        """Each sequence of the current batch, with its latest token. One that has finished keeps its slot."""
+
+    def _admit(self, caches: Sequence[DecodeCache]) -> None:
+        """Move the prompts' keys and values into slots. Those of the last batch are reused if they have the size."""
+        like, _ = caches[0].layers[0]
+        capacity = -(-max(cache.capacity for cache in caches) // _SLOT_GRAIN) * _SLOT_GRAIN
+        shape, layers = (len(caches), len(like), capacity, like.shape[2]), range(len(caches[0].layers))
+        if not self._slots.keys or self._slots.keys[0].shape != shape:
+            self._slots = _Slots(*([like.new_empty(shape) for _ in layers] for _ in "kv"))
+        for layer in layers:
+            stored = [cache.layers.pop(layer) for cache in caches]
+            for which, slots in enumerate((self._slots.keys[layer], self._slots.values[layer])):
+                torch._dynamo.mark_static_address(slots.zero_())
+                for slot, cache, pair in zip(slots, caches, stored, strict=True):
+                    slot[:, : cache.filled] = pair[which][:, : cache.filled]
+
+    def next_logits(self, asks: Sequence[tuple[Tensor, DecodeCache]]) -> Sequence[Tensor]:
+        """What `reasoner.run_tower` does."""
+        if asks[0][1] not in self._batch:
+            self._batch = {}
+            self._admit([cache for _, cache in asks])
+        for token, cache in asks:
+            self._batch[cache] = token
+            cache.advance(1)
+        ids = torch.cat([*self._batch.values()])
+        places = torch.tensor([cache.filled - 1 for cache in self._batch], device=ids.device)
+        rope = Rope(*map(torch.cat, zip(*(cache.current for cache in self._batch), strict=True)))
+        logits = dict(zip(self._batch, self._step(self._slots, self._model, ids, places, rope), strict=True))
+        return [logits[cache] for _, cache in asks]

@@ -1,0 +1,84 @@
+"""`infer` holds only the weights that its samples read, and encodes a shared prompt once. No bit may move."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from cosmos_ref import Settings, infer
+from cosmos_ref.checkpoint import mapped
+from cosmos_ref.checkpoint.source import EMBEDDED
+from cosmos_ref.engine import Engine
+from cosmos_ref.model.network import Cosmos3
+from regression import CheckpointError, digest
+from tests.media import EVERY_MODE
+from tests.support import engine_for, image, question
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="files are mapped on Linux only")
+
+
+@pytest.fixture(autouse=True)
+def map_small_tensors(monkeypatch):
+    monkeypatch.setattr(mapped, "MIN_BYTES", 1)
+
+
+def lean(samples, checkpoint="tiny-edge", **settings):
+    return Engine(engine_for(samples, checkpoint, **settings).plan, lean=True)
+
+
+@pytest.mark.parametrize(("checkpoint", "mode"), EVERY_MODE)
+def test_outputs_and_weight_digests_are_those_of_the_whole_model(checkpoint, mode, sample_of):
+    whole = engine_for([sample := sample_of(mode)], checkpoint)
+    part = Engine(whole.plan, lean=True)
+    assert digest(part.run(sample).outputs) == digest(whole.run(sample).outputs)
+    assert part.weights == whole.weights
+
+
+def test_what_no_sample_reaches_is_left_out(sample_of):
+    def held(*samples, **settings):
+        engine = lean(samples, "tiny-nano", **settings)
+        parts = {name: getattr(engine.model, name) for name in ("lm_head", "action", "sound")}
+        return {name for name, part in (parts | {"encoder": engine.vae.wan.encoder}).items() if part is not None}
+
+    assert held(image()) == set()
+    assert held(image(), question()) == {"lm_head"}
+    assert held(sample_of("wam")) == {"action", "encoder"}
+    assert held(sample_of("sound")) == {"sound"}
+    assert held(image(), prune=False) == {"lm_head", "action", "sound", "encoder"}
+
+
+@linux
+def test_pages_are_handed_back_between_stages():
+    def resident():
+        blocks = Path("/proc/self/smaps").read_text().split(f"{EMBEDDED}/tiny-edge/transformer/")[1:]
+        return sum(int(block.partition("Rss:")[2].split()[0]) for block in blocks)
+
+    before, engine, during = resident(), lean([image()]), []
+    engine.run_batch([image()], lambda: during.append(resident()))
+    assert min(during) > before >= resident()
+
+
+@linux
+def test_a_file_that_is_written_during_the_run_fails_it(tmp_path):
+    folder = shutil.copytree(EMBEDDED / "tiny-edge", tmp_path / "copy")
+    file = next((folder / "transformer").glob("*.safetensors"))
+    os.utime(file, (0, 0))
+    engine = lean([image()], str(folder))
+    with file.open("r+b") as handle:
+        handle.seek(-2, os.SEEK_END)
+        handle.write(b"\0\0")
+    with pytest.raises(CheckpointError, match="was written to during the run"):
+        engine.run(image())
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_shared_prompt_is_encoded_once(batch, tmp_path, monkeypatch):
+    calls, encode = [], Cosmos3.encode_text
+    monkeypatch.setattr(Cosmos3, "encode_text", lambda model, ids: calls.append(ids) or encode(model, ids))
+    samples = [image(name=name, prompt=name, resolution="64") for name in "abc"]
+    assert infer(samples, tmp_path / "all", Settings(device="cpu", numerics="portable", max_num_seqs=batch))
+    assert len(calls) == len(samples) + 1
+    assert infer(samples[-1:], tmp_path / "alone", Settings(device="cpu", numerics="portable"))
+    assert (tmp_path / "all/c/vision.jpg").read_bytes() == (tmp_path / "alone/c/vision.jpg").read_bytes()
