@@ -94,6 +94,12 @@ def portability(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
+    """Speed and memory at Edge size, beside diffusers and transformers. `-- --help` lists the sections."""
+    _python(session, "-m", "tests.tools.bench", *session.posargs)
+
+
+@nox.session
+def bench_portable(session: nox.Session) -> None:
     """The time that portable arithmetic takes against stock float32."""
     _python(session, "-m", "tests.tools.bench_portable", *session.posargs)
 

@@ -1,11 +1,7 @@
 """How the time of `regression` grows with its input. Commands run in a fresh process, so their start-up counts."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,7 +12,9 @@ from safetensors.numpy import save_file
 from regression import check_keys, digest, pending
 from regression.compare.trees import git
 from regression.record import Record
-from tests.support import ROOT, save_dcp
+from tests.support import save_dcp
+
+from .measuring import command, timed
 
 OPTIONS = "[pytest]\naddopts = -q -p syrupy -p regression.plugin -p no:cacheprovider\n"
 CASES = """
@@ -48,22 +46,6 @@ def test_case(golden):
     model = Stack(*(torch.nn.ConstantPad1d((1, -1), float(i)) for i in [*range({n}), last]))
     assert model(torch.arange(8.0)) == golden
 """
-
-
-def timed(call):
-    start = time.perf_counter()
-    result = call()
-    return time.perf_counter() - start, result
-
-
-def command(folder, *arguments, status=0, **variables):
-    variables |= {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "CI": ""}
-    line = [sys.executable, "-m", *map(str, arguments)]
-    seconds, done = timed(
-        lambda: subprocess.run(line, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
-    )
-    assert done.returncode == status, done.stdout[-2000:] + done.stderr[-2000:]
-    return seconds
 
 
 def names(n, stack="layers", part="{}_proj"):

@@ -1,34 +1,33 @@
-"""Key coverage of an Edge DCP, against loading it with `torch.distributed.checkpoint`. Needs 8 GiB of memory."""
+"""Key coverage of a DCP checkpoint, beside loading it with `torch.distributed.checkpoint`."""
 
-import statistics
-import time
 import warnings
-from pathlib import Path
+from statistics import median
 
 import torch
 import torch.distributed.checkpoint as dcp
 
 from cosmos_ref.checkpoint.names import Layout, stored_state
-from cosmos_ref.model.config import EDGE
+from cosmos_ref.checkpoint.source import find_checkpoint
 from cosmos_ref.model.network import Cosmos3
 from regression import check_keys
 
-ROUNDS = 3
+from .measuring import against, header, in_turn, row
 
 
-def measure(dcp_folder: Path) -> tuple[float, float]:
-    """The median seconds of `check_keys` and of `dcp.load`. `dcp_folder` is the one that holds `.metadata`."""
+def keys(bench):
+    folder = bench.converted("dcp") / "model"
     with torch.device("meta"):
-        state = stored_state(Cosmos3(EDGE).bfloat16(), Layout.DCP)
+        state = stored_state(Cosmos3(find_checkpoint(bench.checkpoint).config).bfloat16(), Layout.DCP)
     allocated = {key: torch.zeros_like(like, device="cpu") for key, like in state.items()}
-    ours, peer = [], []
-    for _ in range(1 + ROUNDS):  # The first round fills the page cache and makes the late imports, and is not counted.
-        start = time.perf_counter()
-        report = check_keys(state, dcp_folder)
-        ours.append(time.perf_counter() - start)
+
+    def cover(_):
+        report = check_keys(state, folder)
         assert report.ok and report.matched == len(state), str(report)
+
+    def load(_):
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # That there is no process group.
-            start = time.perf_counter()
-            dcp.load(allocated, checkpoint_id=dcp_folder, no_dist=True)
-            peer.append(time.perf_counter() - start)
-    return statistics.median(ours[1:]), statistics.median(peer[1:])
+            dcp.load(allocated, checkpoint_id=folder, no_dist=True)
+
+    theirs, ours = (median(calls) for _, calls in in_turn({0: load, 1: cover}, bench.rounds, warm_up=True).values())
+    header("Key coverage: seconds, with the files in the page cache", "Keys", "`dcp.load`", "`check_keys`", "Ratio")
+    row(str(len(state)), f"{theirs:.3g}", f"{ours:.3g}", against(theirs / ours, 20))

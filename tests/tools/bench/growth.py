@@ -1,0 +1,18 @@
+"""Each command and call on an input, and on one ten times as large."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from . import growth_cosmos, growth_regress
+from .measuring import header, row
+
+
+def growth(_):
+    def seconds(work, n):
+        with TemporaryDirectory() as folder:
+            return work(n, Path(folder))
+
+    header("Growth on CPU: seconds, from one run", "Work, and what grows", "n", "At n", "At 10 n", "Ratio")
+    for name, (n, work) in (growth_cosmos.WORK | growth_regress.WORK).items():
+        small, large = seconds(work, n), seconds(work, 10 * n)
+        row(name, f"{n:,}", f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}x")
