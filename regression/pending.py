@@ -121,14 +121,13 @@ class Found:
         return str(array) if array.dtype.kind == "U" else array if array.dtype.kind in "biuf" else None
 
 
-def _read_member(archive: Path, name: str) -> bytes:
+def _read_member(archive: zipfile.ZipFile, name: str) -> bytes:
     try:
-        with zipfile.ZipFile(archive) as opened:
-            if opened.getinfo(name).file_size > 2 * MAX_KEPT_BYTES:
-                raise ValueError(f"{name} in {archive} is too large")
-            return opened.read(name)
+        if archive.getinfo(name).file_size > 2 * MAX_KEPT_BYTES:
+            raise ValueError(f"{name} in {archive.filename} is too large")
+        return archive.read(name)
     except zipfile.BadZipFile as error:
-        raise ValueError(f"{archive} is damaged: {error}") from None
+        raise ValueError(f"{archive.filename} is damaged: {error}") from None
 
 
 def find(source: Path) -> Iterator[Found]:
@@ -137,8 +136,11 @@ def find(source: Path) -> Iterator[Found]:
     if source.is_dir():
         names, read = [str(path) for path in source.rglob(f"*{SUFFIX}")], lambda name: Path(name).read_bytes()
     elif zipfile.is_zipfile(source):
-        with zipfile.ZipFile(source) as archive:
-            names, read = [name for name in archive.namelist() if name.endswith(SUFFIX)], partial(_read_member, source)
+        try:
+            archive = zipfile.ZipFile(source)  # It closes itself with the last result that can read from it.
+        except zipfile.BadZipFile as error:
+            raise ValueError(f"{source} is damaged: {error}") from None
+        names, read = [name for name in archive.namelist() if name.endswith(SUFFIX)], partial(_read_member, archive)
     else:
         raise ValueError(
             f"{source} is neither a folder nor a zip file" if source.exists() else f"{source} does not exist"
