@@ -48,14 +48,11 @@ def run_ours(engine, sample, on_step):
     engine.run_batch([sample], on_step)
 
 
-def step_flops(engine, sample):
-    """The generation tower's products in one step: its linear layers, and attention's two."""
-    asked, model = [], engine.model
-    with model.register_forward_pre_hook(lambda _, arguments: asked.extend(arguments[1])):
-        engine.run(sample.model_copy(update={"num_steps": 1}))
+def count_flops(counts, model, arguments):
+    """A hook that adds up the generation tower's products: its linear layers, and attention's two."""
     weights = sum(p.numel() for p in model.generator.parameters() if p.ndim == 2)
     width = model.config.num_hidden_layers * model.config.num_attention_heads * model.config.head_dim
-    return sum(b.length * (2 * weights + 4 * width * (b.length + b.text.keys[0].shape[1])) for b in asked)
+    counts += [b.length * (2 * weights + 4 * width * (b.length + b.text.keys[0].shape[1])) for b in arguments[1]]
 
 
 def _work(bench):
@@ -81,11 +78,12 @@ def generation(bench):
     title = f"Generation: seconds a step, and in brackets for a whole call of {STEPS} steps"
     header(title, "Work", "Prompt and negative tokens", *peers, *engines, "Ratio a step", "Share of the GEMM limit")
     for name, sample, ratio, share in work:
-        flops = step_flops(engines["ours"], sample)
         contenders = {kind: partial(run_peer, pipeline, sample) for kind, pipeline in peers.items()}
         contenders |= {kind: partial(run_ours, engine, sample) for kind, engine in engines.items()}
-        limits = []
-        times = in_turn(contenders, bench.rounds, bench.compiles, partial(measure_gemm, bench.device, limits))
+        limits, counts = [], []
+        with engines["ours"].model.register_forward_pre_hook(partial(count_flops, counts)):
+            times = in_turn(contenders, bench.rounds, bench.compiles, partial(measure_gemm, bench.device, limits))
+        flops = sum(counts) / STEPS / (bench.rounds + bench.compiles)
         theirs, ours = (min(median(times[kind][0]) for kind in kinds) for kinds in (peers, engines))
         tokens = ", ".join(str(len(ids)) for ids in bench.prompter(sample).ids[: 1 + (sample.guidance != 1)])
         cells = (f"{median(steps):.3g} ({median(calls):.3g})" for steps, calls in times.values())
@@ -95,6 +93,7 @@ def generation(bench):
 
 def cfg(bench):
     engine = load(bench.settings(), [image()])
+    engine.vae.decode = lambda latents: latents  # Only the steps are timed.
 
     def run(sample, batched, on_step):
         engine.plan = replace(engine.plan, settings=bench.settings(use_batched_cfg=batched))
