@@ -44,7 +44,7 @@ def assert_rounded_once(actual, exact):
 
 
 @pytest.mark.usefixtures("either_processor")
-@pytest.mark.parametrize("rows", [0, 1, 2, 3, 8, 9, 16, 17, 64])
+@pytest.mark.parametrize("rows", [0, 1, 2, 5, 8, 9, 16, 17, 64])
 @pytest.mark.parametrize(("inputs", "outputs", "bias"), [(1030, 1028, False), (1024, 4100, True), (1025, 1026, False)])
 def test_linear(rows, inputs, outputs, bias):
     fast, x = faster(plain := nn.Linear(inputs, outputs, bias)), noise(rows, inputs + 1)[:, 1:]
