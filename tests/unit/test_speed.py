@@ -13,6 +13,9 @@ from regression import digest, portable
 from tests.support import engine_for, image, python
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
+has_instructions = pytest.mark.skipif(
+    not torch.cpu.get_capabilities().get("avx512_bf16"), reason="NOT RUN: needs AVX-512 with bfloat16"
+)
 
 
 @pytest.fixture
@@ -21,7 +24,7 @@ def no_gradients():
         yield
 
 
-@pytest.fixture(params=[True, False], ids=["bfloat16", "widened"])
+@pytest.fixture(params=[pytest.param(True, marks=has_instructions), False], ids=["bfloat16", "widened"])
 def either_processor(request, monkeypatch):
     monkeypatch.setattr(layers, "has_bfloat16_instructions", lambda: request.param)
 
@@ -99,7 +102,7 @@ def test_causal_convolution(frames, cached, kernel, padding):
     assert_rounded_once(fast(*given), plain.double()(*(x.double() for x in given)))
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@has_instructions
 @pytest.mark.parametrize(("queries", "keys"), [(70, 600), (300, 333)])
 def test_attention_is_as_exact_as_the_fused_kernel(queries, keys, monkeypatch):
     monkeypatch.setattr(attention, "_pays", lambda: True)

@@ -248,8 +248,8 @@ OTHERS = [
         "decoding misses the newest key",
         edit(
             "model/attention.py",
-            "keys[:, : self._stop], values[:, : self._stop]",
-            "keys[:, : self._start or self._stop], values[:, : self._start or self._stop]",
+            "keys[:, : self.filled], values[:, : self.filled]",
+            "keys[:, : self._start or self.filled], values[:, : self._start or self.filled]",
         ),
         TEXT,
         at("logits", "reasoner.layers.0.self_attn", 2),
@@ -264,8 +264,8 @@ OTHERS = [
             ),
             edit(
                 "model/attention.py",
-                "        values[:, self._start : self._stop] = v",
-                "        values[:, 1 + self._start : self._stop] = v[:, 1:]",
+                "        values[:, self._start : self.filled] = v",
+                "        values[:, 1 + self._start : self.filled] = v[:, 1:]",
             ),
         ],
         TEXT,
