@@ -69,7 +69,7 @@ class TextRecorder:
         return attention(self.rope.rotate(q), keys, v, causal=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Branch:
     """One sequence of a generation forward: its text, and the positions of its generated tokens."""
 
@@ -86,7 +86,7 @@ class Branch:
         return self.kernel(self.rope.rotate(q), keys, torch.cat((self.text.values[layer], v), 1))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class JointAttention:
     """Sequences that lie end to end, each attending to its own. Nothing is padded, so they may differ in length."""
 
