@@ -85,8 +85,9 @@ class Engine:
 
         self.weights: dict[str, str] = {}
         """A digest for each part that is loaded."""
-        self._files = MappedFiles() if lean and settings.prune and self.device.type == "cpu" else None
-        idle = plan.idle() if lean and settings.prune else {}
+        lean = lean and settings.prune
+        self._files = MappedFiles() if lean and self.device.type == "cpu" else None
+        idle = plan.idle() if lean else {}
         network = match_network(checkpoint, parts, settings.dtype, settings.use_ema_weights)
         if any(sample.model_mode == "reasoner" and sample.vision_path for sample in plan.samples):
             _ = self.encoder

@@ -3,7 +3,6 @@
 import argparse
 import platform
 import statistics
-import time
 from contextlib import nullcontext
 
 import torch
@@ -19,6 +18,7 @@ from cosmos_ref.samples.files import load_samples
 from regression import portable
 from regression.environment import environment
 from tests.support import DATA, decoded, engine_for, image, question
+from tests.tools.bench.measuring import now
 
 KINDS = ("native", "portable", "passthrough")
 
@@ -84,13 +84,11 @@ def gemm(device):
         )
 
 
-def seconds(run, numerics, device):
-    start = time.perf_counter()
+def seconds(run, numerics):
+    start = now()
     with Passthrough() if numerics == "passthrough" else nullcontext():
         run("portable" if numerics == "portable" else "native")
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return now() - start
 
 
 def main():
@@ -106,7 +104,7 @@ def main():
     for rows in (edge_width, embedded, gemm):
         for name, target, run in rows(options.device):
             if options.k in name:
-                rounds = [[seconds(run, kind, options.device) for kind in KINDS] for _ in range(options.repeats + 1)]
+                rounds = [[seconds(run, kind) for kind in KINDS] for _ in range(options.repeats + 1)]
                 stock, exact, idle = map(statistics.median, zip(*rounds[1:], strict=True))  # The first round warms up.
                 outcome = f"{target}x, {'met' if exact <= target * stock else 'missed'}" if target else ""
                 ratios = f"{exact / stock:.2f}x | {outcome} | {idle / stock:.2f}x"
