@@ -12,6 +12,7 @@ import torch.distributed as dist
 from .checkpoint.source import find_checkpoint
 from .engine import Engine, pick_device
 from .errors import InputError
+from .outputs.protect import check_inputs_survive
 from .outputs.results import write_skip
 from .parallel.ranks import gather, process_group, world_size
 from .parts import DESCRIPTIONS
@@ -52,6 +53,8 @@ def infer(
     skipped = [*skipped, *plan.skipped]
     if not plan.samples:
         raise InputError("\n".join(["there is no sample to run", *(invalid.message for invalid in skipped)]))
+    folders = [job.folder for job in plan.jobs()] + [Path(invalid.name) for invalid in skipped]
+    check_inputs_survive(samples, output_dir, folders)
     output_dir.mkdir(parents=True, exist_ok=True)
     world = plan.dims.world_size
     with process_group(world, pick_device(plan.settings.device, world)):

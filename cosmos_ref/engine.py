@@ -181,18 +181,36 @@ class Engine:
         questions = [result for result in results if result.sample.model_mode == "reasoner"]
         requests = [result for result in results if result.sample.model_mode != "reasoner"]
         generate = partial(self._generate, texts or Texts(self.model))
-        with TemporaryDirectory() as downloads, self._arithmetic():
+
+        def after_step() -> None:
+            if self.replica.size == 1:  # One rank of several cannot stop alone.
+                self._check_files()
+            on_step()
+
+        with TemporaryDirectory() as downloads, self._arithmetic(), self._blaming_files():
             for work, group in ((self._answer, questions), (generate, requests)):
                 if group:
                     local = [with_local_media(r.sample, Path(downloads, str(i))) for i, r in enumerate(group)]
-                    for result, outputs in zip(group, work(local, on_step, timer), strict=True):
+                    for result, outputs in zip(group, work(local, after_step, timer), strict=True):
                         result.outputs = outputs
         with self.replica.sharing_errors():
-            if self._files:
-                self._files.check()
+            self._check_files()
             for result in results:
                 self._check_outputs(result)
         return results
+
+    def _check_files(self) -> None:
+        if self._files:
+            self._files.check()
+
+    @contextmanager
+    def _blaming_files(self) -> Iterator[None]:
+        """A value that is not finite may come from weights that were overwritten, and that is the error to report."""
+        try:
+            yield
+        except FloatingPointError:
+            self._check_files()
+            raise
 
     def _check_outputs(self, result: Result) -> None:
         if "reasoner_text" in result.outputs:
@@ -213,7 +231,7 @@ class Engine:
         with timer("OmniMoTModel.generate_reasoner_text"):
             for sample, prompt in zip(samples, prompts, strict=True):
                 seen = (prompt.sight, self.encoder) if prompt.sight else None
-                jobs.append(reasoner.decode(self.model, sample, prompt.ids[0], tokenizer.eos, on_step, seen))
+                jobs.append(reasoner.decode(self.model, sample, prompt.ids[0], tokenizer.stop_ids, on_step, seen))
             serve = self._compiled.next_logits if self._compiled else partial(reasoner.run_tower, self.model)
             replies = together(jobs, serve)
         return [{"token_ids": torch.tensor(ids), "reasoner_text": tokenizer.text(ids)} for ids in replies]

@@ -83,7 +83,8 @@ def _name_lines(names: list[str]) -> list[str]:
     return [f"{parent}: {' '.join(x[2] for x in group)}" for parent, group in groupby(parts, lambda x: x[0])]
 
 
-def _ranges(numbers: list[int]) -> str:
+def ranges(numbers: list[int]) -> str:
+    """Return `1-3,7` for 1, 2, 3 and 7."""
     runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
@@ -107,7 +108,7 @@ def encode(calls: Calls) -> tuple[list[str], dict[str, str]]:
                 kept.append(call)
         if kept:
             letters = "".join(call.given + call.returned for call in kept)
-            lines[stage] = f"{_ranges([numbers[call.module] for call in kept])} {letters}"
+            lines[stage] = f"{ranges([numbers[call.module] for call in kept])} {letters}"
     return _name_lines(names), lines
 
 
@@ -118,8 +119,8 @@ def decode(record: Record) -> Calls:
     calls = {}
     try:
         for stage, line in record.calls.items():
-            ranges, letters = line.split(" ")
-            bounds = [part.split("-") for part in ranges.split(",")]
+            numbers, letters = line.split(" ")
+            bounds = [part.split("-") for part in numbers.split(",")]
             order = [name for ends in bounds for name in names[int(ends[0]) : int(ends[-1]) + 1]]
             starts = range(0, len(letters), 4)
             pairs = zip(order, starts, strict=True)

@@ -26,6 +26,8 @@ def plain(value: Any) -> Any:
         import numpy as np
         import torch
 
+        if _is(value, "numpy.ma", "MaskedArray") and np.ma.is_masked(value):
+            return {"data": value.filled(0), "mask": value.mask}
         if value.dtype.kind in "USO":
             return value.tolist()
         return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))

@@ -1,9 +1,10 @@
-"""Writing files safely, and the folder that holds what is not committed."""
+"""Listing files, writing them safely, and the folder that holds what is not committed."""
 
 import os
 import shutil
 import uuid
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,6 +32,29 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise OSError(f"cannot write {path}: {partial.parent} keeps being removed")
     finally:
         shutil.rmtree(partial.parent, ignore_errors=True)
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
+    """Return the size of a file and the time of its last change, or None if there is no such file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def files_under(root: Path) -> dict[str, Path]:
+    """Return every file by its name relative to `root`, sorted. Linked folders are entered, and broken links listed."""
+
+    def walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+        for path in sorted(folder.iterdir()):
+            if not path.is_dir():
+                if path.is_file() or not path.exists():  # Reading a pipe or a device may never end.
+                    yield path
+            elif (real := path.resolve()) not in above:
+                yield from walk(path, above | {real})
+
+    return {path.relative_to(root).as_posix(): path for path in walk(root, frozenset([root.resolve()]))}
 
 
 def work_folder(root: Path) -> Path:

@@ -1,6 +1,5 @@
-"""What an output folder holds, decoded, so that a file's encoding does not count. Nothing that is read can run code."""
+"""What an output folder holds: its files, and the records of its samples."""
 
-import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,9 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
-
-from .checkpoint import read_contents
+from .decoding import file_md5
+from .files import files_under
 
 RECORD = "sample_outputs.json"
 IGNORED = ("*.log", ".*", "*/.*")
@@ -22,84 +20,10 @@ _BESIDE_RECORDS = (
     "output.pickle",
     "previous-result/*",
 )
-_LOSSY = (".jpg", ".jpeg", ".webp", ".mp4", ".mov", ".mkv", ".webm", ".avi", ".mp3", ".m4a")
-_PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".gif", ".tif", ".tiff")
-_MEDIA = (*_LOSSY, ".wav", ".flac")
-_TEXTS = (".txt", ".md", ".csv", ".tsv", ".jsonl", ".yaml", ".yml")
-
-
-def file_md5(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-
-
-def is_lossy(name: str) -> bool:
-    return name.lower().endswith(_LOSSY)
-
-
-def _picture(path: Path) -> dict[str, Any]:
-    from PIL import Image, ImageSequence
-
-    with Image.open(path) as image:
-        mode = "RGBA" if image.mode in ("P", "PA") else image.mode
-        pages = [np.asarray(page.convert(mode)) for page in ImageSequence.Iterator(image)]
-    return {"": pages[0] if len(pages) == 1 else np.stack(pages)}
-
-
-def _media(path: Path) -> dict[str, Any]:
-    import av
-
-    parts: dict[str, Any] = {}
-    # Given a file object and no protocol, FFmpeg cannot follow a playlist that poses as a video.
-    with path.open("rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
-        video, sound = container.streams.video[:1], container.streams.audio[:1]
-        pictures, samples = [], []
-        for frame in container.decode(*video, *sound):
-            if isinstance(frame, av.VideoFrame):
-                pictures.append(frame.to_ndarray(format="rgb24"))
-            else:
-                samples.append(frame.to_ndarray())
-        if video:
-            parts |= {"": np.stack(pictures), "frame rate": str(video[0].average_rate)}
-        if sound:
-            parts |= {"sound": np.concatenate(samples, -1), "sample rate": sound[0].rate}
-    return parts
-
-
-def _tensors(path: Path) -> dict[str, Any]:
-    from .checkpoint.tensors import read_tensor
-
-    return {key: read_tensor(entry) for key, entry in read_contents(path).entries.items()}
-
-
-def _decode(path: Path) -> dict[str, Any]:
-    suffix = path.suffix.lower()
-    if suffix in _PICTURES:
-        return _picture(path)
-    if suffix in _MEDIA:
-        return _media(path)
-    if suffix == ".safetensors":
-        return _tensors(path)
-    if suffix == ".npy":
-        return {"": np.load(path, allow_pickle=False)}
-    if suffix == ".npz":
-        with np.load(path, allow_pickle=False) as archive:
-            return dict(archive)
-    if suffix == ".json":
-        return {"": json.dumps(json.loads(path.read_bytes()), indent=1, sort_keys=True, ensure_ascii=False)}
-    if suffix in _TEXTS:
-        return {"": path.read_bytes().decode(errors="backslashreplace").replace("\r\n", "\n")}
-    return {"": f"{path.stat().st_size} bytes, md5 {file_md5(path)}" if path.stat().st_size else ""}
-
-
-def decode(path: Path, name: str) -> dict[str, Any]:
-    """The values in a file, called `name` or `name: part`. A file of an unknown type stands for its md5."""
-    try:
-        return {f"{name}: {part}" if part else name: value for part, value in _decode(path).items()}
-    except ImportError as error:
-        raise ValueError(f"reading {path} needs the package {error.name}") from None
-    except Exception as error:  # Each decoder has errors of its own.
-        raise ValueError(f"cannot read {path}: {error}") from None
+DEBUG_FILE = "output.safetensors"
+INTEGER_OUTPUTS = ("token_ids",)
+"""The outputs whose md5s must be equal under any tolerance."""
+_HIGH_QUALITY = {"image_save_quality": 95, "video_save_quality": 10}
 
 
 @dataclass
@@ -125,7 +49,11 @@ class SampleRecord:
                 str(stored["status"]),
                 str(stored.get("message") or ""),
                 dict(stored.get("args") or {}),
-                {key: value for output in outputs for key, value in (output.get("content") or {}).items()},
+                {
+                    f"{key} of output {number}" if number > 1 else key: value
+                    for number, output in enumerate(outputs, 1)
+                    for key, value in (output.get("content") or {}).items()
+                },
                 [PurePosixPath(file.replace("\\", "/")).name for output in outputs for file in output.get("files", ())],
                 dict(stored.get("md5") or {}),
                 dict(stored.get("file_md5") or {}),
@@ -133,6 +61,12 @@ class SampleRecord:
             )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not a sample's record ({type(error).__name__}: {error})") from None
+
+    @property
+    def is_high_quality(self) -> bool:
+        """Whether its pictures and videos were encoded at the default quality or better."""
+        asked = [(self.args.get(name, least), least) for name, least in _HIGH_QUALITY.items()]
+        return all(isinstance(quality, int | float) and quality >= least for quality, least in asked)
 
 
 @dataclass
@@ -142,13 +76,14 @@ class Folder:
     """By the prefix that their files' names have: `name/`, or nothing for the folder itself."""
     absent: list[str] = field(default_factory=list)
     """Files that a record lists, and that are not there."""
+    left_out: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, root: Path, ignore: Iterable[str] = ()) -> "Folder":
         """Logs and hidden files are left out; so are timings, arguments and pickles where there are records."""
         if not root.is_dir():
             raise ValueError(f"{root} is not a folder")
-        paths = {path.relative_to(root).as_posix(): path for path in sorted(root.rglob("*")) if path.is_file()}
+        paths = files_under(root)
         patterns = [*IGNORED, *ignore]
         if any(path.name == RECORD for path in paths.values()):
             patterns += [*_BESIDE_RECORDS, *(f"*/{pattern}" for pattern in _BESIDE_RECORDS)]
@@ -159,8 +94,10 @@ class Folder:
         folder = cls()
         for name, path in paths.items():
             if is_ignored(name):
-                continue
-            if path.name == RECORD:
+                folder.left_out.append(name)
+            elif not path.exists():
+                raise ValueError(f"{path} is a broken link")
+            elif path.name == RECORD:
                 folder.records[name.removesuffix(RECORD)] = SampleRecord.read(path)
             else:
                 folder.files[name] = path

@@ -52,15 +52,21 @@ def _tensors(value: Any) -> list["Tensor"]:
 
 
 @contextmanager
-def module_calls(listener: Listener) -> Iterator[None]:
-    """Tell `listener` of each module call as it returns. Compiled, scripted and captured regions are left alone."""
+def module_calls(listener: Listener, elsewhere: Callable[[str], object] = lambda name: None) -> Iterator[None]:
+    """Tell `listener` of each module call as it returns. Compiled, scripted and captured regions are left alone.
+
+    Of a call in another thread, `elsewhere` gets the name of the module's class, in that thread.
+    """
     import torch
     from torch.nn.modules import module as registry
 
     names, thread = _Names(), threading.get_ident()
 
     def hook(module: "nn.Module", args: tuple, kwargs: dict, output: Any) -> None:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or threading.get_ident() != thread:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return
+        if threading.get_ident() != thread:
+            elsewhere(type(module).__name__)
             return
         if isinstance(module, torch.nn.Identity) or (isinstance(module, torch.nn.Dropout) and not module.training):
             return

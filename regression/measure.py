@@ -8,30 +8,19 @@ from typing import Any
 import numpy as np
 
 from . import sketch
+from .closeness import error_between, scale_of
 
 SSIM_FRAMES = 16
 _WINDOW = 7
 
 
-def relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
-    """The largest difference, as a share of the largest expected value. Infinite for another shape or a new NaN."""
-    if expected.shape != actual.shape:
-        return math.inf
-    moved = (expected != actual) & ~((expected != expected) & (actual != actual))
-    if not moved.any():
-        return 0.0
-    finite = expected[np.isfinite(expected)]
-    largest = max(abs(float(finite.max(initial=0))), abs(float(finite.min(initial=0))))
-    error = float(np.abs(expected[moved].astype(np.float64) - actual[moved]).max())
-    return error / largest if largest and math.isfinite(error) else math.inf
-
-
 @dataclass(frozen=True)
 class Measure:
     summary: str
-    error: float = math.inf
     psnr: float | None = None
     """In dB; for pictures and videos only."""
+    worst_psnr: float | None = None
+    """That of the frame that differs most."""
 
 
 def _ssim(expected: np.ndarray, actual: np.ndarray, levels: tuple[float, float]) -> str:
@@ -47,17 +36,24 @@ def _ssim(expected: np.ndarray, actual: np.ndarray, levels: tuple[float, float])
     return f"SSIM {mean:.4f}" + (f" over {len(chosen)} frames" if len(chosen) < len(expected) else "")
 
 
+def _decibels(mean_square: float) -> float:
+    mean_square = float(np.nan_to_num(mean_square, nan=math.inf, posinf=math.inf))
+    return -10 * math.log10(mean_square) if mean_square else math.inf
+
+
 def measure_frames(expected: np.ndarray, actual: np.ndarray) -> Measure:
-    """Both are [frames, height, width, 3]. One frame at a time, so that a long video needs little memory."""
+    """Both are [frames, height, width, channels]. One frame at a time, so that a long video needs little memory."""
     low, high = sketch.value_range(expected)
-    pairs = list(zip(expected, actual, strict=True))
-    squares = np.array([np.square((a.astype(np.float64) - b) / (high - low)).mean() for a, b in pairs])
-    mean = float(np.nan_to_num(squares.mean(), nan=math.inf, posinf=math.inf))
-    psnr = -10 * math.log10(mean) if mean else math.inf
+    peak = high - low
+    if expected.dtype.kind == "f" and peak > 2:  # It has no nominal range, and an outlier must not pass for one.
+        peak = min(peak, 2 * scale_of(expected))
+    pairs = zip(expected, actual, strict=True)
+    squares = np.array([np.square((a.astype(np.float64) - b) / peak).mean() for a, b in pairs])
+    psnr = _decibels(squares.mean())
     summary = f"PSNR {psnr:.1f} dB, {_ssim(expected, actual, (low, high))}"
-    if len(pairs) > 1 and mean:
+    if len(squares) > 1 and squares.any():
         summary += f", from frame {np.flatnonzero(squares)[0]} on"
-    return Measure(summary, max(relative_error(a, b) for a, b in pairs), psnr)
+    return Measure(summary, psnr, _decibels(squares.max()))
 
 
 def measure(expected: Any, actual: Any) -> Measure:
@@ -70,13 +66,15 @@ def measure(expected: Any, actual: Any) -> Measure:
         return Measure("the contents differ")
     if one.shape != other.shape:
         return Measure(f"shape {list(one.shape)} -> {list(other.shape)}")
-    pixels, moved = sketch.frames(one), sketch.frames(other)
-    if pixels is not None and moved is not None and not np.array_equal(pixels, moved):
+    pixels, moved = sketch.frames(one, alpha=True), sketch.frames(other, alpha=True)
+    is_light = one.dtype.kind == "f" or one.dtype.name in ("uint8", "uint16")  # Other integers are ids.
+    if is_light and pixels is not None and moved is not None and not np.array_equal(pixels, moved):
         return measure_frames(pixels, moved)
-    error, places = relative_error(one, other), one != other
-    if not error:
-        return Measure("equal numbers, in another type or with zeros of another sign", 0.0)
+    places = (one != other) & ~((one != one) & (other != other))
+    if not places.any():
+        return Measure("equal numbers, in another type or with zeros of another sign")
     first = [int(i) for i in np.unravel_index(places.argmax(), places.shape)]
-    return Measure(
-        f"{places.sum()} of {one.size} values differ, the first at {first}; relative error {error:.2g}", error
-    )
+    summary = f"{places.sum()} of {one.size} values differ, the first at {first}"
+    if one.dtype.kind == other.dtype.kind == "f":
+        summary += f"; relative error {error_between(one, other):.2g}"
+    return Measure(summary)

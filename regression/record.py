@@ -10,7 +10,9 @@ from typing import Any, get_args, get_origin
 
 from .digest import digest, dtype_name, is_tensor, plain
 
-FORMAT = 2
+FORMAT = 3
+PLAIN_FORMAT = 2
+"""Format 3 adds the field `media`. A golden that has no use for it is written as format 2."""
 PREVIEW_VALUES = 6
 PREVIEW_CHARACTERS = 200
 
@@ -31,7 +33,7 @@ class Record:
     inputs: dict[str, str]
     stages: dict[str, str]
     outputs: dict[str, str]
-    # The rest explains a failure, and is never compared.
+    # The rest, but for `media`, explains a failure and is never compared.
     previews: dict[str, str] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
     memory: dict[str, int] = field(default_factory=dict)
@@ -44,13 +46,18 @@ class Record:
     """A few values of each stage."""
     sketches: dict[str, str] = field(default_factory=dict)
     """A thumbnail, the text or some values of each output."""
+    media: dict[str, str] = field(default_factory=dict)
+    """The properties of a command's pictures, videos and sounds, and the outlines of lossy ones. They are compared."""
 
     @property
     def results(self) -> tuple[dict[str, str], dict[str, str], dict[str, str]]:
         return self.inputs, self.stages, self.outputs
 
     def dumps(self) -> str:
-        return json.dumps({"format": FORMAT, **vars(self)}, indent=2) + "\n"
+        stored = {"format": FORMAT if self.media else PLAIN_FORMAT, **vars(self)}
+        if not self.media:
+            del stored["media"]
+        return json.dumps(stored, indent=2) + "\n"
 
     @classmethod
     def loads(cls, text: str) -> "Record":
@@ -60,9 +67,13 @@ class Record:
             conflict = any(line.startswith("<<<<<<<") for line in text.splitlines())
             raise DamagedGolden("it holds merge-conflict markers" if conflict else f"it is not JSON: {error}") from None
         version = stored.pop("format", None) if isinstance(stored, dict) else None
+        if version == PLAIN_FORMAT:
+            version, stored = FORMAT, stored | {"media": {}}
         if isinstance(version, int) and version != FORMAT:
             advice = "upgrade" if version > FORMAT else "record it again"
-            raise DamagedGolden(f"it has format {version}, and this release reads {FORMAT}; {advice}")
+            raise DamagedGolden(
+                f"it has format {version}, and this release reads {PLAIN_FORMAT} and {FORMAT}; {advice}"
+            )
         if version != FORMAT or stored.keys() != cls.__dataclass_fields__.keys():
             raise DamagedGolden("it does not have the fields of a golden")
         if not has_types(cls, stored):

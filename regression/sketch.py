@@ -21,16 +21,16 @@ _STRIDE = (math.sqrt(5) - 1) / 2  # Falls into step with no row or channel.
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    value = value if _is_numeric_array(value) else plain(value)
+    value = value if is_numeric_array(value) else plain(value)
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(item)
-    elif isinstance(value, int | float) or _is_plain_tensor(value) or _is_numeric_array(value):
+    elif isinstance(value, int | float) or _is_plain_tensor(value) or is_numeric_array(value):
         yield value
 
 
-def _is_numeric_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+def is_numeric_array(value: Any) -> bool:
+    return type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biuf"
 
 
 def _is_plain_tensor(value: Any) -> bool:
@@ -48,7 +48,7 @@ def _host(x: "Tensor") -> np.ndarray:
 
 def as_array(value: Any) -> np.ndarray | None:
     """A tensor, an image, a number or a table of numbers; None for anything else."""
-    if _is_numeric_array(value):
+    if is_numeric_array(value):
         return value
     value = plain(value)
     if _is_plain_tensor(value):
@@ -93,8 +93,11 @@ def unpack(text: str, dtype: str = "<f4") -> np.ndarray:
     return np.frombuffer(base64.b64decode(text), dtype)
 
 
-def frames(array: np.ndarray) -> np.ndarray | None:
-    """[frames, height, width, 3] if the shape is that of a colour picture or a video, or of grey uint8 pixels."""
+def frames(array: np.ndarray, alpha: bool = False) -> np.ndarray | None:
+    """[frames, height, width, 3] if the shape is that of a colour picture or a video, or of grey uint8 pixels.
+
+    With `alpha`, a fourth channel is kept.
+    """
     while array.ndim > 3 and len(array) == 1:
         array = array[0]
     if array.ndim == 2 and array.dtype == np.uint8:
@@ -103,8 +106,8 @@ def frames(array: np.ndarray) -> np.ndarray | None:
         array = array[None]
     if array.ndim == 4 and array.size:
         for axis in (3, 0, 1):
-            if array.shape[axis] == 3 or (array.shape[axis] == 4 and array.dtype == np.uint8):
-                moved = np.moveaxis(array, axis, 3)[..., :3]
+            if array.shape[axis] == 3 or (array.shape[axis] == 4 and array.dtype in (np.uint8, np.uint16)):
+                moved = np.moveaxis(array, axis, 3)[..., : 4 if alpha else 3]
                 if min(moved.shape[1:3]) >= MIN_SIDE:
                     return moved
     return None
@@ -112,8 +115,8 @@ def frames(array: np.ndarray) -> np.ndarray | None:
 
 def value_range(pixels: np.ndarray) -> tuple[float, float]:
     """What stands for black and white."""
-    if pixels.dtype == np.uint8:
-        return 0, 255
+    if pixels.dtype in (np.uint8, np.uint16):
+        return 0, np.iinfo(pixels.dtype).max
     finite = pixels[np.isfinite(pixels)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
     return next(((a, b) for a, b in ((0, 1), (-1, 1)) if a <= low and high <= b), (low, max(high, low + 1)))

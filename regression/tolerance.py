@@ -1,8 +1,9 @@
 """Native arithmetic against portable arithmetic. It needs no golden, so it holds on machines never seen before."""
 
 import math
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,19 +11,19 @@ import numpy as np
 
 from . import sketch
 from .calls import MAX_REPEATS
-from .digest import digest, plain
+from .closeness import error_between, relative_error
+from .digest import is_tensor, plain, unobserved
 from .hooks import module_calls
-from .measure import relative_error
-from .portable import portable, watch
+from .portable import CompiledCodeBypassed, is_active, portable, watch
 from .record import flaws, named_outputs
 from .trace import step_of, tracing
 
-STAGE_VALUES, MODULE_VALUES = 1 << 16, 256
+MODULE_VALUES = 256
 
 
 @dataclass
 class NativeReport:
-    """Each error is the largest difference as a share of the largest portable value."""
+    """Each error is that of `closeness.error_between`, with the portable value as the expected one."""
 
     tolerance: float
     outputs: dict[str, float]
@@ -60,8 +61,26 @@ class NativeReport:
 @dataclass
 class _Run:
     outputs: dict[str, Any] = field(default_factory=dict)
-    stages: dict[str, np.ndarray] = field(default_factory=dict)
+    stages: dict[str, list[Any]] = field(default_factory=dict)
+    """Late repeats of a stage share a name, so each name has a list."""
     modules: dict[tuple[str, int], np.ndarray] = field(default_factory=dict)
+    escaped: list[str] = field(default_factory=list)
+    """The modules that ran natively in other threads."""
+
+
+def _snapshot(value: Any) -> Any:
+    """Return a copy on the host, since the next step or the other run may write to the same memory."""
+    value = plain(value)
+    if type(value).__name__ in ("Tensor", "Parameter"):
+        with unobserved():
+            return value.detach().to("cpu", copy=True)
+    if is_tensor(value):
+        return value.detach().clone()
+    if isinstance(value, Mapping):
+        return {key: _snapshot(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_snapshot(item) for item in value]
+    return bytes(value) if isinstance(value, bytearray) else value
 
 
 def _observe(run: Callable[[], Any]) -> _Run:
@@ -72,26 +91,21 @@ def _observe(run: Callable[[], Any]) -> _Run:
         if repeats[name] <= MAX_REPEATS:
             seen.modules[name, repeats[name]] = sketch.sample(returned, MODULE_VALUES)
 
-    with tracing() as trace, module_calls(on_call):
-        trace.on_stage = lambda name, value: seen.stages.update({name: sketch.sample(value, STAGE_VALUES)})
-        seen.outputs = named_outputs(run())
+    def in_another_thread(name: str) -> None:
+        if not is_active():
+            seen.escaped[:] = [name]
+
+    with tracing() as trace, module_calls(on_call, in_another_thread):
+        trace.on_stage = lambda name, value: seen.stages.setdefault(name, []).append(_snapshot(value))
+        seen.outputs = _snapshot(named_outputs(run()))
     return seen
 
 
-def _errors(expected: Any, actual: Any) -> Iterator[float]:
-    """Floating-point numbers may be close. Anything else must be equal."""
-    expected, actual = plain(expected), plain(actual)
-    if isinstance(expected, Mapping) and isinstance(actual, Mapping) and expected.keys() == actual.keys():
-        for key in expected:
-            yield from _errors(expected[key], actual[key])
-    elif (one := sketch.as_array(expected)) is not None and (other := sketch.as_array(actual)) is not None:
-        error = relative_error(one, other)
-        yield error if one.dtype.kind == "f" or one.dtype == np.uint8 or not error else math.inf
-    elif isinstance(expected, list | tuple) and isinstance(actual, list | tuple) and len(expected) == len(actual):
-        for pair in zip(expected, actual, strict=True):
-            yield from _errors(*pair)
-    else:
-        yield 0.0 if digest(expected) == digest(actual) else math.inf
+def _errors(expected: dict[str, Any], actual: dict[str, Any]) -> dict[str, float]:
+    return {
+        name: error_between(expected[name], actual[name]) if name in expected and name in actual else math.inf
+        for name in expected | actual
+    }
 
 
 def check_native(run: Callable[[], Any], *, tolerance: float = 1e-4) -> NativeReport:
@@ -99,27 +113,33 @@ def check_native(run: Callable[[], Any], *, tolerance: float = 1e-4) -> NativeRe
 
     The two arithmetics draw different random values, so make weights and noise before, not in `run`.
     """
+    from .portable import mode
+
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"the tolerance must be finite and not negative, not {tolerance}")
     used_portable = watch()
     native = _observe(run)
     if used_portable():
         raise ValueError("the native run used portable(), so the check could not fail")
-    with portable():
-        exact = _observe(run)
-    absent = np.zeros((0, 0))
+    counts = []
+
+    def counted() -> Any:
+        before, result = mode.op_count, run()
+        counts.append(mode.op_count - before)
+        return result
+
+    with warnings.catch_warnings(action="ignore", category=CompiledCodeBypassed), portable():
+        exact = _observe(counted)
+    found = [flaw for name, output in exact.outputs.items() for flaw in flaws(name, output)]
+    found += [f"{name} ran natively in another thread, so the check could not fail" for name in exact.escaped]
+    if not any(counts):
+        found.append("no torch op ran in this thread, so the check could not fail; a cached result has that effect")
     return NativeReport(
         tolerance,
-        outputs={
-            name: max(_errors(exact.outputs.get(name), native.outputs.get(name)), default=0.0)
-            for name in exact.outputs | native.outputs
-        },
-        stages={
-            name: relative_error(exact.stages.get(name, absent), native.stages.get(name, absent))
-            for name in exact.stages | native.stages
-        },
+        outputs=_errors(exact.outputs, native.outputs),
+        stages=_errors(exact.stages, native.stages),
         modules={
             key: relative_error(exact.modules[key], x) for key, x in native.modules.items() if key in exact.modules
         },
-        flaws=[flaw for name, output in exact.outputs.items() for flaw in flaws(name, output)],
+        flaws=found,
     )

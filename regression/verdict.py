@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from . import lossy
 from .calls import blame
 from .environment import differences
 from .record import Record
@@ -17,6 +18,7 @@ class Kind(StrEnum):
     INPUTS = "inputs or weights changed"
     ENVIRONMENT = "environment changed"
     NOT_REPEATABLE = "not repeatable"
+    NOT_PORTABLE = "not portable"
     NO_GOLDEN = "no golden"
 
 
@@ -52,6 +54,15 @@ def origin(then: Record, now: Record) -> list[str]:
     return last + blame(then, now)
 
 
+def media_changes(then: Record, now: Record) -> list[str]:
+    """How the written pictures, videos and sounds differ. A golden of format 2 knows nothing of them."""
+    return [f"file {name!r}: {how}" for name, how in lossy.moved(then.media, now.media).items()] if then.media else []
+
+
+def is_same(then: Record, now: Record) -> bool:
+    return then.results == now.results and then.seed == now.seed and not media_changes(then, now)
+
+
 def changes(then: Record, now: Record) -> list[str]:
     """Each input that differs, where the run first does, and each output."""
     lines = [f"seed: {then.seed} -> {now.seed}"] if then.seed != now.seed else []
@@ -61,6 +72,7 @@ def changes(then: Record, now: Record) -> list[str]:
         lines.append(_line("output", name, then.outputs, now.outputs))
         was, is_now = then.previews.get(name), now.previews.get(name)
         lines += [f"  was {was}", f"  now {is_now}"] if was != is_now else [f"  both {was}"]
+    lines += media_changes(then, now)
     if lines and then.memory and now.memory and sum(then.memory.values()) != sum(now.memory.values()):
         moved = {name: now.memory.get(name, 0) - then.memory.get(name, 0) for name in then.memory | now.memory}
         largest = sorted(filter(moved.get, moved), key=lambda name: -abs(moved[name]))[:MAX_MEMORY_LINES]
@@ -75,7 +87,7 @@ def _arithmetic(record: Record) -> str:
 def judge(golden: Record | None, now: Record) -> Verdict:
     if golden is None:
         return Verdict(Kind.NO_GOLDEN, ("record one with `pytest --snapshot-update`",))
-    if golden.results == now.results and golden.seed == now.seed:
+    if is_same(golden, now):
         return Verdict(Kind.IDENTICAL)
     details = changes(golden, now)
     if golden.inputs != now.inputs or golden.seed != now.seed:

@@ -68,6 +68,7 @@ class Match(Generic[Module]):
 
         with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
             loaded = dict(zip(wanted, pool.map(read, wanted), strict=True))
+        self.contents.check_unchanged()
         self.module.load_state_dict({key: tensor for key, (tensor, _) in loaded.items()}, assign=True)
         for name in idle:
             parent, _, child = name.rpartition(".")

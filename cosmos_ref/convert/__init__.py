@@ -21,6 +21,8 @@ Target = Literal["dcp", "published", "export", "transformers"]
 
 def _check(folder: Path, source: Source, written: Written) -> KeyReport:
     """Each place holds what was meant for it, and the folder loads as the model that the source was."""
+    for contents in source.read_from:
+        contents.check_unchanged()
     found, meant = find_checkpoint(folder), source.checkpoint
     report = match_network(found, Parts() if meant.has_generator else REASONER).report
     reports = [check_keys({key: t.like for key, t in held.items()}, place) for place, held in written.items()]

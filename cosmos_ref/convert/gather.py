@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from regression.checkpoint import Contents
+
 from ..checkpoint.extras import match_encoder
 from ..checkpoint.load import DTYPES, Match, match_network
 from ..checkpoint.names import VISION_ENCODER
@@ -39,6 +41,7 @@ class Source:
     """The files and folders that travel unchanged, by their place in the result."""
     root: Path
     """The folder with the source's configs."""
+    read_from: list[Contents]
 
 
 def _named(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
@@ -64,16 +67,17 @@ def _tensors(match: Match, dtype: str) -> dict[str, Lazy]:
 def gather(checkpoint: Checkpoint, reasoner_only: bool, use_ema: bool, dtype: str) -> Source:
     reasoner_only = reasoner_only or not checkpoint.has_generator
     match = match_network(checkpoint, REASONER if reasoner_only else Parts(), dtype, use_ema)
-    network, encoder = _tensors(match, dtype), {}
+    network, encoder, read_from = _tensors(match, dtype), {}, [match.contents]
     files = _files(checkpoint, _REASONER_FILES if reasoner_only else _REASONER_FILES + _GENERATOR_FILES)
     if not {"text_tokenizer", "tokenizer_config.json"} & files.keys():
         raise InputError(f"{checkpoint.name} has no tokenizer: expected text_tokenizer/ or tokenizer_config.json")
     is_within = any(re.fullmatch(VISION_ENCODER, key) for key in match.contents.entries)
     if is_within or (checkpoint.folder("vision_encoder/*") / "vision_encoder").is_dir():
-        tensors = _tensors(match_encoder(checkpoint, dtype, use_ema), dtype)
+        tensors = _tensors(encoder_match := match_encoder(checkpoint, dtype, use_ema), dtype)
+        read_from.append(encoder_match.contents)
         encoder = {f"model.{key}": tensor for key, tensor in tensors.items()}
     root = checkpoint.folder("config.json", "vision_encoder/config.json")
-    return Source(replace(checkpoint, has_generator=not reasoner_only), network, encoder, files, root)
+    return Source(replace(checkpoint, has_generator=not reasoner_only), network, encoder, files, root, read_from)
 
 
 def with_generator(source: Source, donor: Checkpoint) -> Source:

@@ -35,7 +35,7 @@ class Prompt:
 class Prompter:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._config = checkpoint, checkpoint.config
-        self.tokenizer = Tokenizer(checkpoint.folder("text_tokenizer/*", "chat_template.*"))
+        self.tokenizer = Tokenizer(checkpoint.folder("text_tokenizer/*", "chat_template.*", "generation_config.json"))
 
     @cached_property
     def processor(self) -> Processor:

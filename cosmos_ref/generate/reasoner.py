@@ -1,6 +1,6 @@
 """Decoding text with the reasoner tower, one token at a time."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Container, Generator, Sequence
 from itertools import groupby
 
 import torch
@@ -78,11 +78,11 @@ def decode(
     model: Cosmos3,
     sample: Sample,
     prompt: Sequence[int],
-    eos: int,
+    stop_ids: Container[int],
     on_token: Callable[[], object],
     seen: tuple[Sight, VisionEncoder] | None = None,
 ) -> Generator[tuple[Tensor, DecodeCache], Tensor, list[int]]:
-    """The new tokens, the closing `eos` among them if it came."""
+    """The new tokens, the last of which is one of `stop_ids` if the reply ended by itself."""
     assert sample.seed is not None
     device = model.embed_tokens.weight.device
     generator = torch.Generator(device).manual_seed(sample.seed)
@@ -102,6 +102,6 @@ def decode(
             token = logits.argmax(0, keepdim=True)
         output.append(int(token))
         on_token()
-        if len(output) == sample.max_new_tokens or output[-1] == eos:
+        if len(output) == sample.max_new_tokens or output[-1] in stop_ids:
             return output
         logits = yield token, cache

@@ -12,7 +12,10 @@ BUILT_IN = Path(__file__).with_name("words")
 # What each character may stand for besides itself.
 _DISGUISES = {"@": "ao", "*": "aeiouv", "$": "s", "l": "i", "u": "v", "v": "u"}
 _DISGUISES |= {"0": "o", "1": "il", "3": "e", "4": "a", "5": "s", "7": "t"}
+_PLURALS: tuple[tuple[str, str], ...]
 _PLURALS = ((r"(?<!s)s$", ""), (r"(s|x|z|ch|sh)es$", r"\1"), (r"ves$", "f"), (r"men$", "man"), (r"ies$", "y"))
+_PLURALS += ((r"ives$", "ife"), (r"oes$", "o"), (r"^([ml])ice$", r"\1ouse"), (r"ee(t|th|se)$", r"oo\1"))
+_PLURALS += ((r"children$", "child"), (r"people$", "person"), (r"^oxen$", "ox"))
 # An apostrophe within a word stays with what follows it, so that "he'll" is never read as one word without it.
 _WORD, _DISGUISED_WORD = (re.compile(rf"(?:(?<=\w)')?(?:{letter})+") for letter in (r"[^\W_]", r"[^\W_]|[@$*]"))
 _TOKEN = re.compile(r"\w+|\S")

@@ -8,6 +8,19 @@ from ..errors import InputError
 from ..samples.text import parse, read_text
 
 
+def _listed_eos_ids(root: Path) -> list[int]:
+    """As in transformers, the generation config names them, or the model's config if there is none."""
+    for path in filter(Path.is_file, (root / "generation_config.json", root / "config.json")):
+        fields = parse(read_text(path), str(path))
+        text = fields.get("text_config")
+        listed = fields.get("eos_token_id", text.get("eos_token_id") if isinstance(text, dict) else None)
+        ids = [] if listed is None else listed if isinstance(listed, list) else [listed]
+        if not all(type(number) is int for number in ids):
+            raise InputError(f"{path}: eos_token_id must be a token id or a list of them, not {listed!r:.60}")
+        return ids
+    return []
+
+
 class Tokenizer:
     def __init__(self, root: Path) -> None:
         """`root` is a published folder, or one that holds the tokenizer's files itself."""
@@ -27,6 +40,8 @@ class Tokenizer:
         if not self.inner.chat_template or self.inner.eos_token_id is None:
             raise InputError(f"the tokenizer in {folder} needs a chat template and an eos token")
         self.eos: int = self.inner.eos_token_id
+        self.stop_ids = {self.eos, *_listed_eos_ids(root)}
+        """The tokens that end a reply."""
 
     def render(self, content: str | list[dict[str, Any]], system: str | None = None) -> str:
         """One user turn, then the opening of the reply."""

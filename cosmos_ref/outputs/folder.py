@@ -9,7 +9,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from regression.folders import RECORD, file_md5
+from regression.decoding import file_md5
+from regression.folders import RECORD
 
 from ..errors import InputError
 from ..samples.text import parse, read_text
@@ -17,7 +18,7 @@ from ..samples.text import parse, read_text
 FORMAT = 1
 ARGS = "sample_args.json"
 PREVIOUS = "previous-result"
-_PRODUCTS = ("vision.jpg", "vision.mp4", "reasoner_text.txt", "output.safetensors")
+PRODUCTS = ("vision.jpg", "vision.mp4", "reasoner_text.txt", "output.safetensors")
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def altered_files(folder: Path, record: dict[str, Any]) -> list[str]:
     """The files that are not as the record says."""
-    listed = {name: record["file_md5"][name] for name in _PRODUCTS if name in record["file_md5"]}
+    listed = {name: record["file_md5"][name] for name in PRODUCTS if name in record["file_md5"]}
     return [name for name, md5 in listed.items() if not (folder / name).is_file() or file_md5(folder / name) != md5]
 
 
@@ -51,8 +52,8 @@ def write_folder(
             staging = Path(name)
             for name, data in everything.items():
                 (staging / name).write_bytes(data)
-            earlier = [folder / name for name in (RECORD, ARGS, *_PRODUCTS) if (folder / name).exists()]
-            if folder / RECORD in earlier and any(path.name in _PRODUCTS for path in earlier):
+            earlier = [folder / name for name in (RECORD, ARGS, *PRODUCTS) if (folder / name).exists()]
+            if folder / RECORD in earlier and any(path.name in PRODUCTS for path in earlier):
                 (staging / PREVIOUS).mkdir()
                 for path in earlier:
                     shutil.copy2(path, staging / PREVIOUS)

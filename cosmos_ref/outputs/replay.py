@@ -1,33 +1,37 @@
-"""Runs the samples of an output folder again, in memory, and says whether the bytes are the same."""
+"""Runs the samples of an output folder again, and says whether the bytes and the files are the same."""
 
 import glob
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from regression import digest
+from regression.diff import FolderDiff
 from regression.environment import differences
+from regression.files import files_under
+from regression.folders import Folder, SampleRecord
 from regression.record import Record
 from regression.verdict import Kind, judge
 
 from ..api import load
-from ..engine import Engine, Result
+from ..engine import Engine, Result, pick_device
 from ..errors import InputError, explain
 from ..guardrails import Blocked
 from ..plan import Job
 from ..samples.schema import MEDIA_FIELDS, Sample
 from ..settings import Settings
-from .folder import PREVIOUS, RECORD, altered_files, read_record
-from .results import origin
+from .folder import ARGS, PREVIOUS, PRODUCTS, RECORD, altered_files, read_record
+from .results import origin, write_result
 
-# The other settings choose where and how often a sample runs, and not what it computes.
-_REPLAYED = """
-    checkpoint_path config_file experiment_overrides use_ema_weights numerics use_batched_cfg guardrails
-    use_torch_compile diffusion_cache diffusion_cache_thresh diffusion_cache_residual_order
+# These choose where and how often a sample runs, and not what it computes. Every other setting is replayed.
+_NOT_REPLAYED = """
+    device dtype max_num_seqs max_model_len benchmark warmup num_iterations profile resume keep_going
+    skip_invalid_samples parallelism_preset dp_shard_size dp_replicate_size cp_size cfgp_size
 """.split()
 
 
@@ -75,11 +79,28 @@ def _sample(folder: Path, args: dict[str, Any]) -> Sample:
     return Sample.model_validate(args | moved)
 
 
-def _outcome(folder: Path, then: _Stored, now: _Origin, result: Result) -> Outcome:
+def _differing_files(folder: Path, result: Result, engine: Engine) -> list[str]:
+    """Say how the folder's files and the content of its record differ from what writing `result` gives."""
+    with TemporaryDirectory() as name:
+        write_result(again := Path(name), result, engine, {})
+        stored = Folder(records={"": SampleRecord.read(folder / RECORD)})
+        listed = {*stored.records[""].files, *PRODUCTS}
+        stored.files = {name: folder / name for name in sorted(listed) if (folder / name).is_file()}
+        stored.absent = [name for name in stored.records[""].files if name not in stored.files]
+        try:
+            lines = FolderDiff(stored, Folder.read(again)).lines
+        except ValueError as error:
+            return [str(error)]
+    sides = {"only in A": "no sample writes it", "only in B": "it is missing"}
+    return [f"{x.name}: {sides.get(x.detail, x.detail)}" for x in lines if x.state in ("DIFFERS", "not compared")]
+
+
+def _outcome(folder: Path, then: _Stored, now: _Origin, result: Result, engine: Engine) -> Outcome:
     md5 = {name: digest(value) for name, value in result.outputs.items()}
     parts = then.weights.md5.keys() & now.weights.md5.keys()  # Other samples of either run may have loaded more.
     altered = [f"{name} is missing or is not the file that was written" for name in altered_files(folder, vars(then))]
     if md5 == then.md5:
+        altered = altered or _differing_files(folder, result, engine)
         text = "\n  ".join(["files altered", *altered]) if altered else f"identical ({digest(md5)})"
         return Outcome(folder, not altered, text)
     verdict = judge(then.record(then.md5, parts), now.record(md5, parts))
@@ -95,21 +116,34 @@ def _run(engine: Engine, jobs: list[Job], stored: Mapping[Path, _Stored]) -> lis
     except (Blocked, FloatingPointError) as error:
         return [Outcome(job.folder, False, f"failed: {error}") for job in jobs]
     return [
-        _outcome(job.folder, stored[job.folder], _Origin(**origin(job, jobs, engine)), result)
+        _outcome(job.folder, stored[job.folder], _Origin(**origin(job, jobs, engine)), result, engine)
         for job, result in zip(jobs, results, strict=True)
     ]
 
 
+def _settings(then: _Stored, overrides: Mapping[str, Any]) -> Settings:
+    fields = {
+        name: then.settings[name] for name in Settings.model_fields.keys() - _NOT_REPLAYED if name in then.settings
+    }
+    fields |= {"dtype": then.weights.cast, "device": "cpu" if then.settings.get("device") == "cpu" else "auto"}
+    fields |= overrides
+    if fields.get("use_cuda_graphs") and pick_device(fields["device"]).type != "cuda":  # The verdict names the device.
+        fields |= {"use_cuda_graphs": False, "use_torch_compile": True}
+    return Settings(**fields)
+
+
+def _is_set_aside(name: str) -> bool:
+    return name == PREVIOUS or name.startswith(".partial-")
+
+
 def reproduce(output_dir: Path, **overrides: Any) -> Iterator[Outcome]:
     """`overrides` are settings that replace the recorded ones, such as where the checkpoint lies on this machine."""
-    folders = sorted(path.parent for path in output_dir.rglob(RECORD))
-    folders = [
-        f
-        for f in folders
-        if not any(p == PREVIOUS or p.startswith(".partial-") for p in f.relative_to(output_dir).parts)
-    ]
-    if not folders:
+    files = files_under(output_dir) if output_dir.is_dir() else {}
+    current = [path for name, path in files.items() if not any(map(_is_set_aside, name.split("/")))]
+    if not (folders := sorted(path.parent for path in current if path.name == RECORD)):
         raise InputError(f"{output_dir} holds no {RECORD}")
+    for folder in sorted({path.parent for path in current if path.name in (ARGS, *PRODUCTS)} - {*folders}):
+        yield Outcome(folder, False, f"not run: it has no {RECORD}")
     stored: dict[Path, _Stored] = {}
     runs: dict[Settings, dict[tuple[str, ...], list[Job]]] = defaultdict(lambda: defaultdict(list))
     for folder in folders:
@@ -120,11 +154,7 @@ def reproduce(output_dir: Path, **overrides: Any) -> Iterator[Outcome]:
             raise InputError(f"{folder / RECORD} has no md5. For upstream's outputs, run infer and then `regress diff`")
         try:
             then = stored[folder] = _Stored.model_validate(record)
-            recorded = {name: then.settings[name] for name in _REPLAYED if name in then.settings}
-            recorded |= {"dtype": then.weights.cast} | (
-                {"device": "cpu"} if then.settings.get("device") == "cpu" else {}
-            )
-            runs[Settings(**recorded | overrides)][(*then.batch,)].append(Job(folder, _sample(folder, then.args)))
+            runs[_settings(then, overrides)][(*then.batch,)].append(Job(folder, _sample(folder, then.args)))
         except ValidationError as error:
             raise InputError(f"{folder / RECORD}: {explain(error)}") from None
     for settings, batches in runs.items():

@@ -12,8 +12,8 @@ from safetensors.torch import save
 
 import regression
 from regression import digest
+from regression.decoding import file_md5
 from regression.digest import dtype_name
-from regression.folders import file_md5
 from regression.portable import VERSION
 
 from ..engine import Engine, Result

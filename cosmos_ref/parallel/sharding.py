@@ -49,6 +49,7 @@ class Shards:
             else:
                 state[key] = match.read(key, empty).to(device)
                 digests[key] = digest(state[key])
+        match.contents.check_unchanged()
         match.module.requires_grad_(False).eval().load_state_dict(state, assign=True)
         return digests
 

@@ -67,11 +67,16 @@ def fetch(url: str, path: Path) -> None:
     meta.write_text(json.dumps({"url": url}), encoding="utf-8")
 
 
+def local_path(field: str, url: str, folder: Path) -> Path:
+    """Where the download for a sample's `field` goes."""
+    return folder.absolute() / f"{field.removesuffix('_path')}{suffix_of(url)}"
+
+
 def with_local_media(sample: Sample, folder: Path) -> Sample:
     """The sample with each URL that it needs replaced by a file in `folder`."""
     local = {}
     for field, media in sample.media.items():
         if "://" in media:
-            local[field] = str(folder.absolute() / f"{field.removesuffix('_path')}{suffix_of(media)}")
+            local[field] = str(local_path(field, media, folder))
             fetch(media, Path(local[field]))
     return sample.model_copy(update=local)

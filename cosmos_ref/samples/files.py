@@ -12,8 +12,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import InputError, explain
-from .schema import MEDIA_FIELDS, NEGATIVE_PROMPT_FILE, Sample, is_folder_name, mode_of, negative_prompt_in
-from .text import MAX_JSON_CHARACTERS, line_of, parse, read_text
+from .schema import MEDIA_FIELDS, NEGATIVE_PROMPT_FILE, Sample, is_folder_name, mode_of, negative_prompt_in, prompt_in
+from .text import line_of, parse, read_text
 
 MAX_OUTPUTS = 100_000
 
@@ -84,7 +84,7 @@ def _layer(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
                 raise InputError(f"{name}: {layer[name]!r} holds a control character; in JSON, double each backslash")
             layer[name] = (folder / os.path.expanduser(layer[name])).absolute()  # noqa: PTH111
     if isinstance(layer.get("prompt_path"), Path) and "prompt" not in layer:
-        layer["prompt"] = read_text(layer["prompt_path"], MAX_JSON_CHARACTERS).strip()
+        layer["prompt"] = prompt_in(layer["prompt_path"])
     if isinstance(path := layer.get("negative_prompt_file"), Path):
         del layer["negative_prompt_file"]
         # A copy of upstream's defaults names its own file, which need not have been copied with it.

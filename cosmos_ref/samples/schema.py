@@ -26,7 +26,7 @@ from pydantic_core import to_json
 
 from .actions import DOMAINS, FRAMINGS
 from .sizes import FRAMES_PER_LATENT, AspectRatio, Tier
-from .text import MAX_DEPTH, is_too_deep, parse, read_text
+from .text import MAX_DEPTH, MAX_JSON_CHARACTERS, is_too_deep, parse, read_text
 
 Mode = Literal[
     "text2image",
@@ -121,6 +121,10 @@ def mode_of(fields: Mapping[str, Any]) -> Any:
     return f"{source}2video"
 
 
+def prompt_in(path: Path) -> str:
+    return read_text(path.expanduser(), MAX_JSON_CHARACTERS).strip()
+
+
 def negative_prompt_in(path: Path) -> str:
     return json.dumps(parse(read_text(path), str(path))) if path.suffix.lower() == ".json" else read_text(path).strip()
 
@@ -205,6 +209,8 @@ class Sample(BaseModel):
         if not isinstance(given, dict):
             return given
         fields = {name: value for name, value in given.items() if value is not None}
+        if "prompt" not in fields and isinstance(fields.get("prompt_path"), str | os.PathLike):
+            fields["prompt"] = prompt_in(Path(fields["prompt_path"]))
         fields["model_mode"] = mode_of(fields)
         if fields["model_mode"] not in get_args(Mode):
             raise ValueError(

@@ -6,6 +6,8 @@ from itertools import product
 from math import prod
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+from ..files import stamp
+
 Shape = tuple[int, ...]
 MAX_METADATA_BYTES = 1 << 30
 
@@ -65,6 +67,8 @@ class Contents:
     entries: dict[str, Entry] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
     """Missing, short or contradictory files."""
+    stamps: dict[Path, tuple[int, int] | None] = field(default_factory=dict, compare=False)
+    """The size and time of each file when its metadata was read."""
 
     def check_files(self) -> None:
         """Add a fault for each file that is absent or ends before its last chunk does."""
@@ -72,11 +76,18 @@ class Contents:
         for entry in self.entries.values():
             for chunk in entry.chunks:
                 needed[chunk.file] = max(needed.get(chunk.file, 0), chunk.start + chunk.length)
+        self.stamps = {file: stamp(file) for file in needed}
         for file, length in sorted(needed.items()):
             if not file.is_file():
                 self.faults.append(f"{file} is missing")
             elif (size := file.stat().st_size) < length:
                 self.faults.append(f"{file} is short: {size} of {length} bytes")
+
+    def check_unchanged(self) -> None:
+        """Raise if a file has changed since its metadata was read. Tensors read meanwhile may mix two versions."""
+        for file, before in self.stamps.items():
+            if stamp(file) != before:
+                raise CheckpointError(f"{file} was written to while it was being read")
 
 
 def inside(folder: Path, name: str) -> Path:

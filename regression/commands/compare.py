@@ -18,6 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all-tests", action="store_true", help="also run the selected tests that use no golden")
     parser.add_argument("--no-native", action="store_true", help="do not run portable cases natively as well")
     parser.add_argument("--no-cache", action="store_true", help="run base even if its results are cached")
+    parser.add_argument(
+        "--require-coverage", action="store_true", help="exit with 125 if a changed line was run by no compared case"
+    )
     parser.add_argument("pytest", nargs="*", help="arguments for pytest; put `--` before them if any is an option")
 
 
@@ -35,6 +38,7 @@ def run(options: argparse.Namespace) -> int:
             native=not options.no_native,
             all_tests=options.all_tests,
             use_cache=not options.no_cache,
+            require_coverage=options.require_coverage,
             progress=lambda line: print(line, file=sys.stderr, flush=True),
         )
         text, status = render(comparison), comparison.status

@@ -34,4 +34,4 @@ def run(options: argparse.Namespace) -> int:
     flags = [f"--rootdir={find_root(config.parent)}", "-rfEs", *["--snapshot-update"] * options.update]
     flags += [] if entry_points(group="pytest11", name=_PLUGIN) else ["-p", _PLUGIN]
     status = subprocess.run([sys.executable, "-m", "pytest", *targets, *flags]).returncode
-    return status if status in (0, 1) else 2
+    return {0: 0, 1: 1, 5: 1}.get(status, 2)  # With 5, pytest says that it checked nothing.

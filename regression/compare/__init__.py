@@ -1,19 +1,17 @@
 """Base against head on one machine, with nothing stored. docs/compare.md describes it."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ..plugin.probe import Result
 from .cases import Case, Comparison, Finding, State, judge
 from .markdown import code, render
+from .reach import Side, measure_reach
 from .runs import CannotCompare, Run, Runner
 from .trees import changed_files, commit_of, git, listed, worktrees
 
 __all__ = ["CannotCompare", "Comparison", "compare", "render"]
-
-_DEPENDENCIES = re.compile(r"pyproject\.toml|setup\.(py|cfg)|requirements.*\.txt|.*\.lock|environment\.ya?ml")
 
 
 def _link(checkout: Path, path: str) -> str:
@@ -41,15 +39,11 @@ def _findings(base: Run, again: Run, head: Run) -> dict[str, Finding]:
     return findings
 
 
-def _gaps(base: Run, head: Run, changed: list[str], native: bool) -> Iterator[tuple[str, list[str]]]:
+def _gaps(head: Run, native: bool) -> Iterator[tuple[str, list[str]]]:
     if not native:
         yield "the native arithmetic of portable cases (`--no-native`)", []
     if head.without_golden:
         yield f"the tests that use no golden, {head.without_golden} in all (`--all-tests` runs them)", []
-    if unseen := [name for name in changed if name.endswith(".py") and name not in base.imported | head.imported]:
-        yield "changed Python files that neither side's pytest imported", unseen
-    if declared := [name for name in changed if _DEPENDENCIES.fullmatch(Path(name).name)]:
-        yield "any change of dependencies, as both sides used the packages installed now", declared
     environments = [record.environment for result in head.results.values() for record in result.records.values()]
     gpus = sorted({str(environment["gpu"]) for environment in environments if "gpu" in environment})
     if environments:
@@ -66,6 +60,7 @@ def compare(
     native: bool = True,
     all_tests: bool = False,
     use_cache: bool = True,
+    require_coverage: bool = False,
     progress: Callable[[str], object] = lambda _: None,
 ) -> Comparison:
     """Run the tests that `arguments` select for pytest, at the revision `base` and in the working folder's checkout."""
@@ -79,11 +74,16 @@ def compare(
         cases = {test: Case(test, finding) for test, finding in _findings(first, again, head).items()}
         # Base's selection does not depend on head, so that its cached runs serve every head.
         portable = [test for test, result in first.results.items() if native and _is_portable(result)]
+        compared = [(first, head, {test for test, case in cases.items() if case.written.was_compared})]
         if portable:
             runs = runner.both_sides(portable, native=True)
             for test in portable:
                 if test in cases and test in head.results:
                     cases[test].native = judge(*(run.results.get(test) for run in runs))
+            compared.append((runs[0], runs[2], {x.test for x in cases.values() if x.native and x.native.was_compared}))
+        base_side: Side = old, [(run.activity, tests) for run, _, tests in compared]
+        head_side: Side = new, [(run.activity, tests) for _, run, tests in compared]
+        reach = measure_reach(changed, base_side, head_side, [checkout / link for link in shared])
     behind = int(git(checkout, "rev-list", "--count", f"{new.commit}..{commit}"))
     return Comparison(
         base=(f"{code(base)} at " * (not commit.startswith(base)))
@@ -92,5 +92,7 @@ def compare(
         head=f"`{new.commit[:12]}`" + f" with {edits} uncommitted file{'s' * (edits > 1)}" * bool(edits),
         cases=list(cases.values()),
         cached=first.cached and again.cached,
-        gaps=list(_gaps(first, head, changed, native)),
+        gaps=list(_gaps(head, native)),
+        reach=reach,
+        require_coverage=require_coverage,
     )

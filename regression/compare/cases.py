@@ -1,6 +1,6 @@
 """What became of each case between base and head."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
@@ -10,7 +10,8 @@ from ..plugin.probe import Result
 from ..plugin.store import in_any_environment
 from ..record import Record
 from ..residency.report import BUDGET
-from ..verdict import changes
+from ..verdict import changes, media_changes
+from .reach import Reach
 
 
 class State(StrEnum):
@@ -20,6 +21,7 @@ class State(StrEnum):
     FAILS_OTHERWISE = "fails in another way"
     CHANGED = "changed"
     NOT_REPEATABLE = "base does not repeat"
+    LESS = "checks less on head"
     BROKEN = "not collected"
     FAILS_ALIKE = "fails the same way on both"
     FIXED = "fails on base only"
@@ -27,11 +29,13 @@ class State(StrEnum):
     NEW = "new"
     REMOVED = "removed"
     PASSES = "passes on both"
+    MORE = "unchanged, with new outputs"
     IDENTICAL = "identical"
 
 
 REGRESSIONS = (State.FAILS, State.FAILS_OTHERWISE, State.CHANGED)
-UNDECIDED = (State.NOT_REPEATABLE, State.BROKEN)
+UNDECIDED = (State.NOT_REPEATABLE, State.LESS, State.BROKEN)
+HELD = (State.IDENTICAL, State.MORE)
 
 
 @dataclass
@@ -42,7 +46,12 @@ class Finding:
     base: Result | None
     head: Result | None
     details: list[str] = field(default_factory=list)
-    """For an identical case, what could not be set against anything."""
+    """For a case that held, what could not be set against anything."""
+
+    @property
+    def was_compared(self) -> bool:
+        """Whether a wrong value in the lines that it ran could have shown."""
+        return self.state in (*HELD, State.CHANGED, State.FAILS)
 
 
 def _records(result: Result | None) -> dict[str, Record]:
@@ -72,8 +81,8 @@ def keys(result: Result | None) -> dict[str, str]:
     return {name: entry for record in _records(result).values() for name, entry in record.keys.items()}
 
 
-def _gist(result: Result) -> tuple[object, ...]:
-    records = {name: (record.results, record.memory) for name, record in _records(result).items()}
+def gist(result: Result) -> tuple[object, ...]:
+    records = {name: (record.results, record.memory, record.media) for name, record in _records(result).items()}
     return result.outcome, result.message, records
 
 
@@ -87,27 +96,45 @@ def _explain(base: Result, head: Result) -> list[str]:
     return lines
 
 
-def _compare(base: Result, head: Result) -> Finding:
-    """The outputs and stages that both have decide. Other weights may give the same bytes, as after pruning."""
-    then, now = _records(base), _records(head)
-    notes = [
-        f"only {'base' if name in then else 'head'} has the golden {name}" for name in sorted(then.keys() ^ now.keys())
+def _has_changed(then: Record, now: Record) -> bool:
+    """An output that is gone has changed too. Other weights alone are no change: pruning gives the same bytes."""
+    new = _outputs(now)
+    return (
+        any(new.get(name) != md5 for name, md5 in _outputs(then).items())
+        or any(now.stages.get(name, md5) != md5 for name, md5 in then.stages.items())
+        or bool(media_changes(then, replace(now, media={k: x for k, x in now.media.items() if k in then.media})))
+    )
+
+
+def _beyond(ours: Result, theirs: Result) -> dict[str, list[str]]:
+    """Return, by kind, the names of what only `ours` checks."""
+    own, other = _records(ours), _records(theirs)
+    shared = [(record, other[name]) for name, record in own.items() if name in other]
+    found = {
+        "golden": [name for name in own if name not in other],
+        "output": [name for one, twin in shared for name in _outputs(one) if name not in twin.outputs],
+        "stage": [name for one, twin in shared for name in one.stages if name not in twin.stages],
+        "memory of": list(memory(ours)) if not memory(theirs) else [],
+    }
+    return {kind: names for kind, names in found.items() if names}
+
+
+def _notes(side: str, beyond: dict[str, list[str]]) -> list[str]:
+    return [
+        f"only {side} has the {kind} {names[0]!r}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+        for kind, names in beyond.items()
     ]
-    compared = 0
-    for name in (name for name in now if name in then):
-        old, new = _outputs(then[name]), _outputs(now[name])
-        if old and new and not old.keys() & new.keys():  # Renamed, so they can only be told by their values.
-            old, new = ({"outputs": digest(sorted(side.values()))} for side in (old, new))
-        for what, before, after in (("output", old, new), ("stage", then[name].stages, now[name].stages)):
-            if any(before[key] != after[key] for key in before.keys() & after.keys()):
-                return Finding(State.CHANGED, base, head, _explain(base, head))
-            for side, ours, theirs in (("base", before, after), ("head", after, before)):
-                if alone := [key for key in ours if key not in theirs]:
-                    notes.append(
-                        f"only {side} has the {what} {alone[0]!r}" + f" and {len(alone) - 1} more" * (len(alone) > 1)
-                    )
-        compared += len(old.keys() & new.keys())
-    return Finding(State.IDENTICAL if compared else State.PASSES, base, head, notes)
+
+
+def _compare(base: Result, head: Result) -> Finding:
+    then, now = _records(base), _records(head)
+    if any(_has_changed(record, now[name]) for name, record in then.items() if name in now):
+        return Finding(State.CHANGED, base, head, _explain(base, head))
+    if lost := _beyond(base, head):
+        return Finding(State.LESS, base, head, _notes("base", lost))
+    gained = _beyond(head, base)
+    state = State.PASSES if not md5(base) else State.IDENTICAL if md5(base) == md5(head) else State.MORE
+    return Finding(state, base, head, _notes("head", gained))
 
 
 def judge(base: Result | None, again: Result | None, head: Result | None) -> Finding:
@@ -116,27 +143,26 @@ def judge(base: Result | None, again: Result | None, head: Result | None) -> Fin
     def found(state: State, *details: str) -> Finding:
         return Finding(state, base, head, list(details))
 
+    base_checked = base is not None and (base.outcome == "passed" or bool(base.records))
     if head is None:
-        return found(State.REMOVED)
+        return found(State.LESS, "head does not run it") if base_checked else found(State.REMOVED)
     if head.outcome == "failed" and (base is None or "failed" not in (base.outcome, (again or base).outcome)):
         return found(State.FAILS, head.message)
     if base is None:
         return found(State.NEW if head.outcome == "passed" else State.SKIPPED, *filter(None, [head.message]))
-    if "skipped" in (base.outcome, head.outcome):
+    if head.outcome == "skipped" and base.outcome == "passed":
+        return found(State.LESS, f"head skips it: {head.message}")
+    if "skipped" in (base.outcome, head.outcome) and not base.records:
         side = "" if base.outcome == head.outcome else "on base: " if base.outcome == "skipped" else "on head: "
         return found(State.SKIPPED, side + (head if head.outcome == "skipped" else base).message)
-    if again is None or _gist(again) != _gist(base):
+    if again is None or gist(again) != gist(base):
         return found(State.NOT_REPEATABLE, *(_explain(base, again) if again else ["it was not collected again"]))
-    if base.outcome == "failed" and head.outcome == "passed":
-        return found(State.FIXED, base.message)
-    if base.outcome == "failed" and base.message != head.message:
+    if base.outcome == head.outcome == "failed" and base.message != head.message:
         return found(State.FAILS_OTHERWISE, f"base: {base.message}", f"head: {head.message}")
     finding = _compare(base, head)
-    return (
-        found(State.FAILS_ALIKE, head.message)
-        if base.outcome == "failed" and finding.state is not State.CHANGED
-        else finding
-    )
+    if base.outcome != "failed" or finding.state in (State.CHANGED, State.LESS):
+        return finding
+    return found(State.FAILS_ALIKE, head.message) if head.outcome == "failed" else found(State.FIXED, base.message)
 
 
 @dataclass
@@ -171,6 +197,8 @@ class Comparison:
     cached: bool
     gaps: list[tuple[str, list[str]]]
     """What else was not covered: a sentence, and the names that it is about."""
+    reach: Reach = field(default_factory=Reach)
+    require_coverage: bool = False
 
     @property
     def status(self) -> int:
@@ -178,8 +206,9 @@ class Comparison:
         if any(case.regressed for case in self.cases):
             return 1
         states = {finding.state for case in self.cases for finding in case.findings}
-        held = State.IDENTICAL in states or any(
+        held = not states.isdisjoint(HELD) or any(
             case.written.state is State.PASSES and memory(case.written.base) and memory(case.written.head)
             for case in self.cases
         )
-        return 0 if held and not states & {*UNDECIDED} else 125
+        is_unproven = self.reach.shares_a_stale_build or (self.require_coverage and not self.reach.is_complete)
+        return 0 if held and states.isdisjoint(UNDECIDED) and not is_unproven else 125

@@ -4,11 +4,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from ..calls import ranges
 from ..names import by_module
 from ..residency.report import size
-from .cases import REGRESSIONS, UNDECIDED, Case, Comparison, Finding, State, keys, md5, memory
+from .cases import HELD, REGRESSIONS, UNDECIDED, Case, Comparison, Finding, State, keys, md5, memory
+from .reach import Reach
 
 MAX_NAMES, MAX_DETAILS, MAX_LINES, MAX_WIDTH = 8, 20, 16, 200
+MAX_FILES = 100
 _HEADLINES = {0: "no regression", 1: "head differs from base", 125: "cannot tell"}
 _UNCOVERED = (*UNDECIDED, State.FIXED, State.SKIPPED, State.NEW, State.REMOVED)
 
@@ -47,6 +50,8 @@ def _result(finding: Finding | None) -> str:
         return "-"
     state = f"**{finding.state}**" if finding.state in (*REGRESSIONS, *UNDECIDED) else finding.state
     then, now = md5(finding.base), md5(finding.head)
+    if finding.state is State.MORE:
+        return f"{state} `{then}`"
     if finding.state not in (State.IDENTICAL, State.CHANGED, State.NEW) or not now:
         return state
     return f"{state} `{then[:8]}` → `{now[:8]}`" if then and then != now else f"{state} `{now}`"
@@ -120,6 +125,43 @@ def _key_list(case: Case) -> str:
     return ":\n" + "".join(lines) if lines else ""
 
 
+def _share(reach: Reach) -> str:
+    parts = []
+    if reach.changed:
+        parts.append(
+            f"the cases ran {reach.run} of {reach.changed} changed lines ({100 * reach.run // reach.changed}%)"
+        )
+    if count := len(reach.unchecked_files):
+        parts.append(f"{count} changed files were not checked" if count > 1 else "1 changed file was not checked")
+    return "".join(f"; {part}" for part in parts)
+
+
+def _lines_not_run(reach: Reach) -> Iterator[str]:
+    for title, files in (
+        ("Changed lines that no compared case ran", reach.not_run),
+        ("Removed lines that no compared case ran, as base numbers them", reach.removed_not_run),
+    ):
+        if files:
+            yield f"- {title}:"
+        for name, lines in list(files.items())[:MAX_FILES]:
+            yield f"  - {code(f'{name}:{ranges(lines)}')}"
+        if len(files) > MAX_FILES:
+            yield f"  - and those of {len(files) - MAX_FILES} more files"
+
+
+def _other_files(reach: Reach) -> Iterator[tuple[str, list[str]]]:
+    build = "both sides ran the same linked build" if reach.has_linked_build else "nothing was built for either side"
+    for sentence, names in (
+        (f"changed sources of compiled code, as {build}", reach.compiled),
+        ("any change of dependencies, as both sides used the packages installed now", reach.dependencies),
+        ("other changed files, which no compared case was seen to read", reach.unopened),
+        ("which parts count of the changed files that are not Python, and that a case read", reach.opened),
+        ("changed documentation, hidden files and goldens", reach.prose),
+    ):
+        if names:
+            yield sentence, names
+
+
 def _uncovered(comparison: Comparison) -> Iterator[str]:
     def reasons(case: Case) -> Iterator[str]:
         for finding in case.findings:
@@ -133,13 +175,13 @@ def _uncovered(comparison: Comparison) -> Iterator[str]:
                 why = finding.details[0].partition("\n")[0][:MAX_WIDTH] if finding.details else ""
                 shown = why and finding.state in (State.SKIPPED, State.FIXED)
                 yield arithmetic + finding.state + (f" ({code(why)})" if shown else "")
-            elif finding.state in (State.IDENTICAL, State.PASSES):
+            elif finding.state in (*HELD, State.PASSES):
                 yield from (arithmetic + code(note) for note in finding.details)
         if not (memory(case.written.base) and memory(case.written.head)) and case.written.state is State.IDENTICAL:
             yield "memory, which these do not state on both sides"
 
     groups = _alike((reason, case.test) for case in comparison.cases for reason in reasons(case))
-    for sentence, names in (*groups.items(), *comparison.gaps):
+    for sentence, names in (*groups.items(), *_other_files(comparison.reach), *comparison.gaps):
         yield f"- {sentence[0].upper()}{sentence[1:]}" + (f": {_names(names)}" if names else ".")
 
 
@@ -161,16 +203,17 @@ def render(comparison: Comparison) -> str:
     if moved := Counter("more" if case.growth > 0 else "less" for case in cases if case.growth):
         summary.append(f"Memory: {', '.join(f'{word} in {count}' for word, count in moved.items())}.")
     parts = [
-        f"## regress compare: {_HEADLINES[comparison.status]}",
+        f"## regress compare: {_HEADLINES[comparison.status]}{_share(comparison.reach)}",
         "\n".join(f"- {line}" for line in summary),
         *[_table(("Case", "Result", "Native", "Memory", "Keys", "Seconds"), map(_row, cases))] * bool(findings),
         *_section("Differences", _details(cases, *REGRESSIONS)),
+        *_section("Head checks less than base", _details(cases, State.LESS)),
         *_section("Base does not repeat", _details(cases, State.NOT_REPEATABLE)),
         *_section("Not collected", _details(cases, State.BROKEN)),
         *_section("Failing the same way on both sides", _details(cases, State.FAILS_ALIKE)),
         *_section("Memory by module", ((_memory_table(case), case.test) for case in cases)),
         *_section("Keys", ((_key_list(case), case.test) for case in cases)),
         "### Not covered",
-        "\n".join(_uncovered(comparison)),
+        "\n".join([*_lines_not_run(comparison.reach), *_uncovered(comparison)]),
     ]
     return "\n\n".join(parts) + "\n"

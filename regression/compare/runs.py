@@ -7,7 +7,8 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -16,16 +17,21 @@ from tempfile import mkdtemp
 from typing import Any
 
 import pytest
+from coverage import CoverageException
 
 from ..digest import digest
-from ..files import write_atomically
+from ..files import files_under, stamp, write_atomically
 from ..plugin.probe import VARIABLE, Result, read_results
 from ..record import DamagedGolden
-from . import imports
+from . import imports, reach
+from .cases import gist
+from .driver import CASE_VARIABLE
 from .trees import Tree, git, variables
 
 DRIVER = Path(__file__).with_name("driver.py")
-CACHE_FORMAT, CACHE_ENTRIES = 1, 32
+CACHE_FORMAT, CACHE_ENTRIES = 2, 32
+_NOT_INHERITED = ("PYTEST_XDIST_", "PYTHONHASHSEED", "COVERAGE_", CASE_VARIABLE)
+_SYSTEM_FOLDERS = (Path("/proc"), Path("/sys"), Path("/dev"))
 _VOLATILE = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|WINDOWID|(TERM|TMUX|SSH_|GIT_|VSCODE_|PYTEST_CURRENT_).*")
 
 
@@ -40,9 +46,13 @@ class Run:
     broken: dict[str, str]
     """The files that could not be collected, and why."""
     without_golden: int
-    imported: set[str]
-    """The files of the side's tree that it imported."""
+    activity: reach.Activity
     cached: bool
+
+    def is_matched_by(self, other: "Run") -> bool:
+        """Whether `other` has each of this run's results."""
+        alike = (test in other.results and gist(x) == gist(other.results[test]) for test, x in self.results.items())
+        return self.broken == other.broken and all(alike)
 
     @property
     def failures(self) -> set[tuple[str, str]]:
@@ -66,28 +76,36 @@ class Runner:
         base, head = self.trees
         first, again = (self._run(base, tests, native, again) for again in (False, True))
         last = self._run(head, tests, native, False)
+        # No key covers all that a test can read. So only a base that has just run may be said to differ from head.
+        if first.cached and not (first.is_matched_by(last) and first.is_matched_by(again)):
+            first = self._run(base, tests, native, False, fresh=True)
+        if again.cached and not first.is_matched_by(again):
+            again = self._run(base, tests, native, True, fresh=True)
         # A failure that head does not share may be the machine's, such as a full disk, and must not outlive it.
         if not first.failures | again.failures <= last.failures:
             for second in (False, True):
                 self._cache_entry(base, tests, native, second).unlink(missing_ok=True)
         return first, again, last
 
-    def _run(self, tree: Tree, tests: list[str] | None, native: bool, again: bool) -> Run:
+    def _run(self, tree: Tree, tests: list[str] | None, native: bool, again: bool, fresh: bool = False) -> Run:
         """`again` runs in reverse, so that a result which depends on an earlier test does not repeat by luck."""
         folder = Path(mkdtemp(dir=tree.root.parent))
         entry = self._cache_entry(tree, tests, native, again) if tree.side == "base" else None
         title = f"{tree.side}{', again' * again}{', with native arithmetic' * native}"
-        if entry and self.use_cache:
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                run = self._read(folder, json.loads(entry.read_bytes()), cached=True)
-                self.progress(f"{title}: from the cache")
-                return run
-        self.progress(f"{title}: running")
-        facts = self._launch(tree, folder, {"tests": tests, "reverse": again}, native)
+        if entry and self.use_cache and not fresh:
+            with suppress(OSError, ValueError, KeyError, TypeError, zlib.error, CoverageException):
+                facts = json.loads(entry.read_bytes())
+                if _stamps(facts["stamps"]) == facts["stamps"]:
+                    run = self._read(folder, facts, cached=True)
+                    self.progress(f"{title}: from the cache")
+                    return run
+        self.progress(f"{title}: running, to confirm what was cached" if fresh else f"{title}: running")
+        facts = self._launch(tree, folder, {"tests": tests, "reverse": again}, native, not again)
         try:
             run = self._read(folder, facts, cached=False)
         except (DamagedGolden, KeyError, TypeError) as error:
             raise CannotCompare(f"{tree.side} reports its results in another format: {error}") from None
+        self._check_children(tree, run)
         if entry:
             with suppress(OSError):
                 write_atomically(entry, json.dumps(facts).encode())
@@ -95,16 +113,23 @@ class Runner:
                     old.unlink()
         return run
 
+    def _check_children(self, tree: Tree, run: Run) -> None:
+        """A command that a test starts must not run the user's checkout, which is the same for both sides."""
+        own = {self.checkout / name for side in self.trees for name in side.files} - {DRIVER.resolve()}
+        if strays := sorted(run.activity.files_run() & own):
+            raise CannotCompare(_not_its_own(tree, [f"{path}, in a process that a test started" for path in strays]))
+
     def _cache_entry(self, tree: Tree, *request: Any) -> Path:
         """Named by a digest of all that the result is known to depend on."""
-        linked = (path for link in self.links for path in (self.checkout / link, *(self.checkout / link).rglob("*")))
+        links = [self.checkout / link for link in self.links]
+        linked = (path for link in links for path in (files_under(link).values() if link.is_dir() else [link]))
         key = [
             [CACHE_FORMAT, DRIVER.read_bytes(), tree.commit, request, str(self.start), self.arguments, self.all_tests],
             [sys.executable, sys.version, list(platform.uname()[:5]), os.cpu_count()],
             sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None,
             sorted(f"{found.name} {found.version}" for found in metadata.distributions()),
             {name: value for name, value in os.environ.items() if not _VOLATILE.fullmatch(name)},
-            {str(path): [path.stat().st_size, path.stat().st_mtime_ns] for path in linked if path.is_file()},
+            _stamps(map(str, linked)),
             self._framework(tree),
         ]
         common = self.checkout / git(self.checkout, "rev-parse", "--git-common-dir")
@@ -117,7 +142,9 @@ class Runner:
             return []
         return [path.read_bytes() for path in sorted(package.rglob("*.py"))]
 
-    def _launch(self, tree: Tree, folder: Path, probe: dict[str, Any], native: bool) -> dict[str, Any]:
+    def _launch(
+        self, tree: Tree, folder: Path, probe: dict[str, Any], native: bool, with_lines: bool
+    ) -> dict[str, Any]:
         results, facts_file, log = folder / "results.jsonl", folder / "facts.json", folder / "log"
         arguments = [_moved(argument, self.checkout, tree) for argument in self.arguments]
         paths = [Path(entry).resolve() for entry in sys.path]
@@ -129,11 +156,11 @@ class Runner:
             "all_tests": self.all_tests,
             "native": native,
             "facts": str(facts_file),
+            "coverage": str(reach.write_settings(folder, (tree.root, self.checkout))) if with_lines else None,
         }
         (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
         (folder / "probe.json").write_text(json.dumps(probe | {"results": str(results)}), encoding="utf-8")
-        inherited = {name: value for name, value in variables().items() if not name.startswith("PYTEST_XDIST_")}
-        inherited.pop("PYTHONHASHSEED", None)
+        inherited = {name: value for name, value in variables().items() if not name.startswith(_NOT_INHERITED)}
         own = {
             "PYTHONPATH": os.pathsep.join(imports.search_path(tree, self.checkout)),
             VARIABLE: str(folder / "probe.json"),
@@ -162,16 +189,18 @@ class Runner:
             raise CannotCompare(f"{tree.side} reported no result; pytest ended with status {status}:\n{tail}")
         modules = facts.pop("modules")
         if strays := imports.strays(modules, tree, self.trees, self.checkout, self.links):
-            raise CannotCompare(
-                f"{tree.side} imported code that is not its own:\n  "
-                + "\n  ".join(strays[:10])
-                + "\nput the folder that holds this package on PYTHONPATH"
-            )
+            raise CannotCompare(_not_its_own(tree, strays))
+        opened = facts.pop("opened")
+        read = (Path(file) for file in {*opened, *filter(None, modules.values())})
+        passing = (tree.root.parent, *_SYSTEM_FOLDERS)
+        outside = [str(x) for x in read if not (imports.is_library(x) or any(map(x.is_relative_to, passing)))]
+        outside = [file for file in outside if not os.path.isdir(file)]  # noqa: PTH112 (pathlib raises for a long name)
         return facts | {
             "results": results.read_text(encoding="utf-8") if results.exists() else "",
-            "imported": [
-                os.path.relpath(file, tree.root) for file in modules.values() if Path(file).is_relative_to(tree.root)
-            ],
+            "root": str(tree.root),
+            "opened": {file: contexts for file, contexts in opened.items() if Path(file).is_relative_to(tree.root)},
+            "coverage": reach.pack_data(folder),
+            "stamps": _stamps(outside),
             "places": {str(folder): "<temporary>", str(tree.root): ".", str(self.checkout): "."},
             "status": status,
         }
@@ -192,7 +221,18 @@ class Runner:
             results[test] = reported.pop(test, Result(*fate))
         broken = {name: result.message for name, result in reported.items() if result.outcome == "failed"}
         skipped = {name: result for name, result in reported.items() if name not in broken}
-        return Run(results | skipped, broken, facts["without_golden"], set(facts["imported"]), cached)
+        return Run(results | skipped, broken, facts["without_golden"], reach.Activity(folder, facts), cached)
+
+
+def _stamps(files: Iterable[str]) -> dict[str, list[int]]:
+    return {file: list(stamp(Path(file)) or ()) for file in files}
+
+
+def _not_its_own(tree: Tree, strays: list[str]) -> str:
+    listing = "".join(f"\n  {stray}" for stray in strays[:10])
+    return (
+        f"{tree.side} imported code that is not its own:{listing}\nput the folder that holds this package on PYTHONPATH"
+    )
 
 
 def _moved(argument: str, checkout: Path, tree: Tree) -> str:

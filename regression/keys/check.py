@@ -10,7 +10,7 @@ from ..digest import digest, dtype_name, is_tensor
 from . import live
 from .advice import advise
 from .report import Allowance, KeyReport, Rule
-from .values import Location, read_digests, stored_digest
+from .values import Location, object_digest, read_digests, stored_digest
 
 Source = Location | Contents
 
@@ -52,6 +52,8 @@ def _note(report: KeyReport, kind: Allowance, key: str, found: str) -> None:
 def _own_digest(key: str, value: Any) -> str:
     if isinstance(value, Entry):
         return stored_digest(value)
+    if not is_tensor(value):
+        return object_digest(value)
     if value.is_meta:
         raise ValueError(f"{key} is on the meta device and has no values to compare; load it, or pass `digests`")
     return digest(value.full_tensor() if hasattr(value, "full_tensor") else value)
@@ -60,23 +62,25 @@ def _own_digest(key: str, value: Any) -> str:
 def _verify(
     report: KeyReport, state: dict[str, Any], stored: dict[str, Entry], values: bool, digests: dict[str, str] | None
 ) -> None:
-    """Covers the stored tensors that the model asks for, and all others that have a digest."""
-    tensors = {key: entry for key, entry in stored.items() if entry.dtype != "object"}
-    asked = {key: value for key, value in state.items() if key in tensors and _entry(value).dtype != "object"}
+    """Covers the stored entries that the model asks for, and all others that have a digest."""
+    # An older file of digests has none for what is not a tensor.
+    undigested = {key for key, entry in stored.items() if entry.dtype == "object" and key not in (digests or {})}
+    asked = {key: value for key, value in state.items() if key in stored and (values or key not in undigested)}
+    report.unverified = [key for key in state if key in stored and key not in asked]
     actual: dict[str, str] = {}
 
     def fault(key: str) -> str | None:
-        actual[key] = stored_digest(tensors[key])
-        if digests is not None and digests.get(key) != actual[key]:
+        actual[key] = stored_digest(stored[key])
+        if digests is not None and key not in undigested and digests.get(key) != actual[key]:
             return f"expected {digests[key]}, stored {actual[key]}" if key in digests else "no digest is on record"
         if values and key in asked and (own := _own_digest(key, asked[key])) != actual[key]:
-            cast = ", in another dtype" * (_entry(asked[key]).dtype != tensors[key].dtype)
+            cast = ", in another dtype" * (_entry(asked[key]).dtype != stored[key].dtype)
             return f"expected {own}, stored {actual[key]}{cast}"
         return None
 
     for key in asked | (digests or {}):
         try:
-            found = fault(key) if key in tensors else "it has a digest, but is not stored"
+            found = fault(key) if key in stored else "it has a digest, but is not stored"
         except (CheckpointError, OSError) as error:
             found = str(error)
         if found:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ..digest import dtype_name, is_module, is_tensor
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
     from ..holdings import Held
 
@@ -80,16 +80,6 @@ def describe(item: "Held", why: str) -> str:
     return f"{item.kind} {dtype_name(item.tensor.dtype)} {list(item.tensor.shape)}, {why}"
 
 
-def _is_marked(tensor: "Tensor") -> bool:
-    """NaN anywhere, or the largest integer everywhere. A bool cannot be marked."""
-    import torch
-
-    if tensor.is_floating_point() or tensor.is_complex():
-        return bool(tensor.isnan().any())
-    countable = tensor.dtype != torch.bool and not tensor.is_quantized
-    return countable and bool((tensor == torch.iinfo(tensor.dtype).max).all())
-
-
 def find_unfilled(load: Callable[[], "nn.Module"]) -> dict[str, str]:
     """Call `load`, which builds and fills a model, with new memory marked. Returns the tensors that it left unwritten.
 
@@ -98,22 +88,16 @@ def find_unfilled(load: Callable[[], "nn.Module"]) -> dict[str, str]:
     import torch
 
     from ..holdings import dense_parts
+    from .unfilled import is_marked, marking
 
-    settings: Any = torch.utils.deterministic
-    mode, fill = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
-    try:
-        torch.set_deterministic_debug_mode(mode or "warn")
-        settings.fill_uninitialized_memory = True
+    with marking():
         module = load()
-    finally:
-        torch.set_deterministic_debug_mode(mode)
-        settings.fill_uninitialized_memory = fill
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"`load` must return the module that it filled, not {type(module).__name__}")
     found = {}
     for item in _needing_values(module):
         if item.tensor.is_meta:
             found[item.name] = describe(item, "still on the meta device")
-        elif any(map(_is_marked, dense_parts(item.tensor))):
+        elif any(map(is_marked, dense_parts(item.tensor))):
             found[item.name] = describe(item, "allocated but never written")
     return found

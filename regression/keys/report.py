@@ -56,7 +56,9 @@ class KeyReport:
     outside: list[str] = field(default_factory=list)
     """Buffers and parameters outside the state dict that have memory. `find_unfilled` tells whether it was written."""
     verified: int | None = None
-    """How many tensors had the expected values, if values were checked."""
+    """How many entries had the expected values, if values were checked."""
+    unverified: list[str] = field(default_factory=list)
+    """Entries that are not tensors, and for which the file of digests has none."""
     hints: list[str] = field(default_factory=list)
     prefix: str | None = None
     rename: dict[str, str] = field(default_factory=dict)
@@ -96,6 +98,8 @@ class KeyReport:
                 lines += [f"{len(keys)} {title}:", *self._listing(kind, limit)]
         lines += self.files
         lines += [f"{key} is not stored, and shares its memory with {twin}" for key, twin in self.tied.items()]
+        if self.unverified:
+            lines.append(f"no digest is on record, so not checked: {', '.join(by_module(self.unverified, self.keys))}")
         if self.outside:
             lines.append(f"outside the state dict, so not checked: {', '.join(by_module(self.outside, self.keys))}")
         for rule, keys in self.excused.items():

@@ -1,9 +1,11 @@
-"""The values of a checkpoint, as one digest for each tensor. One tensor is in memory at a time."""
+"""The values of a checkpoint, as one digest for each entry. One tensor is in memory at a time."""
 
+import io
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ..checkpoint import CheckpointError, Contents, Entry, read_contents
 from ..digest import digest
@@ -13,10 +15,35 @@ FORMAT = 1
 Location = str | os.PathLike[str]
 
 
+def _archive_digest(archive: bytes) -> str:
+    """Return the digest of what `torch.save` wrote. If only running code could load that, its bytes stand for it."""
+    import torch
+
+    try:
+        return digest(torch.load(io.BytesIO(archive), map_location="cpu", weights_only=True))
+    except Exception:  # torch raises several kinds, and `digest` refuses some types that load.
+        return digest(archive)
+
+
+def object_digest(value: Any) -> str:
+    """Return the digest that `stored_digest` gives once DCP has saved this value, which is not a tensor."""
+    import torch
+
+    torch.save(value, archive := io.BytesIO())
+    return _archive_digest(archive.getvalue())
+
+
 def stored_digest(entry: Entry) -> str:
     from ..checkpoint.tensors import read_tensor
 
-    return digest(read_tensor(entry))
+    if entry.dtype != "object":
+        return digest(read_tensor(entry))
+    if len(entry.chunks) != 1:
+        raise CheckpointError("its bytes are not on record")
+    (chunk,) = entry.chunks
+    with chunk.file.open("rb") as file:
+        file.seek(chunk.start)
+        return _archive_digest(file.read(min(chunk.length, chunk.file.stat().st_size)))
 
 
 def read_digests(source: Location | Mapping[str, str]) -> dict[str, str]:
@@ -33,12 +60,12 @@ def read_digests(source: Location | Mapping[str, str]) -> dict[str, str]:
 
 
 def save_digests(checkpoint: Location | Contents, path: Location) -> dict[str, str]:
-    """Write the digest of each tensor to `path`. They hold for the same tensors in any format or sharding."""
+    """Write the digest of each entry to `path`. They hold for the same tensors in any format or sharding."""
     contents = checkpoint if isinstance(checkpoint, Contents) else read_contents(checkpoint)
     if contents.faults:
         raise CheckpointError("\n".join(contents.faults))
     if (path := Path(path)).exists():
         read_digests(path)  # Only digests are replaced, never a checkpoint that was named by mistake.
-    digests = {key: stored_digest(entry) for key, entry in sorted(contents.entries.items()) if entry.dtype != "object"}
+    digests = {key: stored_digest(entry) for key, entry in sorted(contents.entries.items())}
     write_atomically(path, (json.dumps({"format": FORMAT, "digests": digests}, indent=2) + "\n").encode())
     return digests

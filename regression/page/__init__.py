@@ -50,7 +50,7 @@ def case_section(found: Found) -> Section:
         then = Record.loads(left.expected or "")
     except DamagedGolden:
         then = Record(None, None, {}, {}, {})
-    refusal = "it is not repeatable" if left.objection == left.verdict else left.objection
+    refusal = f"it is {verdict}" if left.objection == left.verdict else left.objection
     note = f"It cannot be accepted: {refusal}" if refusal else "If this is meant, `regress accept` takes it."
     before, after = then.sketches | then.outputs, now.sketches | now.outputs  # What is only shown has no digest.
     names = [name for name in now.sketches | then.sketches if before.get(name) != after.get(name)]

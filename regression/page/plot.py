@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from .. import calls
-from ..measure import relative_error
+from ..closeness import relative_error
 from ..record import Record
 from ..sketch import Sketch, unpack
 

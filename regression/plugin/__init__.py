@@ -8,7 +8,8 @@ import pytest
 from ..environment import in_ci
 from . import command
 from .failures import DATED, PENDING, Failures
-from .fixture import Golden
+from .fixture import Golden, declares_golden
+from .idle import USES_GOLDEN, IdleRun
 from .probe import Probe
 from .recorder import recording
 from .repeat import Repeater
@@ -35,6 +36,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    # It is a note on what was checked, which a project that turns warnings into errors must not fail on.
+    config.addinivalue_line("filterwarnings", "always::regression.portable.CompiledCodeBypassed")
     config.stash[_REPEATER] = Repeater(config)
     config.stash[_LISTINGS] = Listings()
     if probe := Probe.from_environment():
@@ -44,24 +47,29 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(UnusedGoldens(config))
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Failures(config))
+        config.pluginmanager.register(IdleRun())
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
     return command.CommandFile.from_parent(parent, path=file_path) if command.is_config(file_path) else None
 
 
-def pytest_collection_finish(session: pytest.Session) -> None:
-    config = session.config
-    if _PROBE in config.stash or not any("golden" in getattr(item, "fixturenames", ()) for item in session.items):
-        return
+def _refuse_unasked_update(config: pytest.Config) -> None:
     typed = any(str(argument).startswith("--snapshot-update") for argument in config.invocation_params.args)
-    if in_ci() and not typed and (config.option.update_snapshots or config.option.update_new_snapshots_only):
+    updates = config.option.update_snapshots or config.option.update_new_snapshots_only
+    if in_ci() and updates and not typed and _PROBE not in config.stash:
         raise pytest.UsageError("in CI, goldens are not recorded because of addopts: the gate could never fail")
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if any(map(declares_golden, session.items)):
+        _refuse_unasked_update(session.config)
 
 
 @pytest.fixture
 def golden(request: pytest.FixtureRequest) -> Iterator[Golden]:
     """Compare a value with its stored digests: `assert value == golden`. Record with `--snapshot-update`."""
+    _refuse_unasked_update(request.config)
     stash = request.config.stash
     probe = stash.get(_PROBE, None)
     traced = request.config.getini("golden_trace") and (not probe or probe.variant.traced)
@@ -70,18 +78,31 @@ def golden(request: pytest.FixtureRequest) -> Iterator[Golden]:
             request.node, recorder, stash[_REPEATER], stash[_LISTINGS], probe
         )
         yield fixture
+        fixture.raise_swallowed()  # Another fixture's teardown may have compared.
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    yield
+    __tracebackhide__ = True
+    try:
+        yield
+    except (pytest.skip.Exception, pytest.xfail.Exception):
+        if _FIXTURE in item.stash:
+            item.stash[_FIXTURE].raise_swallowed()
+        raise
     if _FIXTURE in item.stash:
         item.stash[_FIXTURE].finish()
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if report.when == "call" and _FIXTURE in item.stash:
-        vars(report).update({PENDING: item.stash[_FIXTURE].left, DATED: item.stash[_FIXTURE].dated})
+    fixture = item.stash.get(_FIXTURE, None)
+    setattr(report, USES_GOLDEN, fixture is not None or declares_golden(item))
+    if fixture is not None and call.excinfo and (report.failed or hasattr(report, "wasxfail")):
+        fixture.forget_error()
+    if fixture is not None and report.when == "call":
+        vars(report).update({PENDING: fixture.left, DATED: fixture.dated})
     return report

@@ -12,7 +12,10 @@ from typing import Any
 
 import pytest
 
-from ..folders import Folder, decode, file_md5, is_lossy
+from .. import lossy
+from ..decoding import decode, file_md5, is_lossy
+from ..files import files_under
+from ..folders import Folder
 from ..record import Digested, has_types
 from .fixture import Golden
 
@@ -100,16 +103,19 @@ class Case:
             outputs |= {f"{prefix}md5 of {name}": Digested(md5) for name, md5 in record.md5.items()}
             outputs |= {f"{prefix}{name}": value for name, value in record.content.items()}
         for name, path in folder.files.items():
-            if is_lossy(name) and not self.native and folder.is_vouched_for(name):
-                golden.show(decode(path, name))  # Encoders vary by build, and the record's md5 covers their input.
+            decoded, own_record = decode(path, name), folder.record_of(name)
+            golden.describe_media(decoded.properties)
+            if own_record and is_lossy(name) and not self.native and folder.is_vouched_for(name):
+                golden.show(decoded.values)  # Encoders vary by build, and the record's md5 covers their input.
+                golden.describe_media(lossy.outlines(decoded, own_record.is_high_quality))
             else:
-                outputs |= decode(path, name)
+                outputs |= decoded.values
         return outputs
 
 
 def _identity(path: Path) -> Any:
     if path.is_dir():
-        files = (x.relative_to(path) for x in path.rglob("*") if x.is_file())
+        files = (Path(name) for name, file in files_under(path).items() if file.exists())
         shown = (x for x in files if not any(part.startswith(".") or part == "__pycache__" for part in x.parts))
         return {file.as_posix(): file_md5(path / file) for file in shown}
     return file_md5(path)

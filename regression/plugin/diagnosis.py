@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..record import Record
-from ..verdict import origin
+from ..verdict import changes, origin
 from .probe import Variant
 
 _STILL = Variant(global_seed=1, deterministic=True, fill_memory=True)
@@ -33,6 +33,18 @@ _OUTSIDE = (
     "neither the global RNG, a kernel nor uninitialised memory was seen to matter within one process; "
     "look for an earlier test, the order of a set, or the process id"
 )
+_OUTSIDE_THE_BLOCK = (
+    "some of it is computed outside portable(): weights or inputs that are drawn before the block, work that is handed "
+    "to another thread, or arithmetic outside torch, such as NumPy's. Move that into the block, or use golden.native()"
+)
+
+
+def portability_cause(here: Record, elsewhere: Record) -> list[str]:
+    """Explain why a case that repeats on this machine gave another result with other kernels."""
+    cause = _OUTSIDE_THE_BLOCK
+    if moved := [name for name in here.inputs if here.inputs[name] != elsewhere.inputs.get(name)]:
+        cause = f"the input {moved[0]!r} depends on the machine; draw or build it inside portable()"
+    return ["other kernels and another thread count gave another result", f"cause: {cause}", *changes(here, elsewhere)]
 
 
 def causes(records: Mapping[str, Record | None]) -> list[str]:

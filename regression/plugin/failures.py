@@ -40,7 +40,9 @@ class Failures:
         for report, left in found:
             if left.objection == pending.UNCHECKED and recheck:
                 left.objection = repeater.objection(left.test, left.golden, Record.loads(left.actual), unchecked)
-                if left.objection.startswith(Kind.NOT_REPEATABLE):  # That, not the difference, is the news.
+                if left.objection.startswith(
+                    (Kind.NOT_REPEATABLE, Kind.NOT_PORTABLE)
+                ):  # That, not the difference, is the news.
                     left.verdict = left.objection
                     report.longrepr = f"{left.verdict}\n  golden: {left.golden}"
                 left.save(self._config.rootpath)
@@ -51,8 +53,8 @@ class Failures:
             terminalreporter.write_line(f"{NOT_RUN}: {self._not_run} of the tests", yellow=True)
         if self._dated:
             terminalreporter.write_line(
-                f"note: in {self._dated} of the tests the digests hold, but the module calls have changed; "
-                "`pytest --snapshot-update` refreshes them, so that a later failure names the right module"
+                f"note: in {self._dated} of the tests the digests hold, but the module calls have changed "
+                "or the golden lacks a file's properties; `pytest --snapshot-update` refreshes them"
             )
         if self._objections:
             terminalreporter.write_sep("-", "pending goldens")

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
+from threading import Lock
 from typing import Any, NoReturn
 
 import pytest
@@ -21,8 +23,13 @@ from .recorder import Recorder
 from .repeat import Repeater
 
 
+def declares_golden(item: pytest.Item) -> bool:
+    """Whether the test is known to use the fixture before it runs. Others may still fetch it by name."""
+    return "golden" in getattr(item, "fixturenames", ())
+
+
 class Golden:
-    """A mismatch fails the test at once, so a comparison whose `assert` was forgotten still counts."""
+    """A mismatch raises at once, and again when the test ends. So it counts with no `assert`, and if it was caught."""
 
     __array_ufunc__ = None  # Makes `array == golden` come here.
 
@@ -33,12 +40,13 @@ class Golden:
         self._config, self._root, self._listings = item.config, item.config.rootpath, listings
         self._compared: dict[str, Path] = {}
         """By their names as a file system that ignores case sees them."""
-        self._unnamed = 0
+        self._unnamed, self._lock = count(), Lock()
+        self._error: BaseException | None = None
         self._not_run = ""
         self.left: list[str] = []
         """The goldens for which this test left a pending one."""
         self.dated = False
-        """Whether a golden held, though the module calls that it describes have changed."""
+        """Whether a golden held, though its module calls have changed or it lacks the properties of files."""
         option = item.config.option
         self._update_all, self._update_new = option.update_snapshots, option.update_new_snapshots_only
         if not probe:
@@ -69,6 +77,10 @@ class Golden:
         """Keep a thumbnail or a few numbers of each of these, for reports. They are not compared."""
         self._recorder.shown |= values
 
+    def describe_media(self, texts: Mapping[str, str]) -> None:
+        """Record the properties and outlines of written files. They are compared as `lossy.moved` does it."""
+        self._recorder.media |= texts
+
     def __call__(self, name: str) -> "_Named":
         """One of several goldens in a test: `assert logits == golden("logits")`."""
         if not name or name.isdigit():
@@ -81,16 +93,36 @@ class Golden:
 
     def __eq__(self, value: object) -> bool:
         __tracebackhide__ = True
-        self._unnamed += 1
-        return self.compare(value, self._unnamed - 1)
+        return self.compare(value, next(self._unnamed))
 
     def __ne__(self, value: object) -> NoReturn:
-        raise TypeError("a golden can only be compared with ==")
+        self._error = TypeError("a golden can only be compared with ==")
+        raise self._error
 
     def __repr__(self) -> str:
         return "golden"
 
     def compare(self, value: Any, index: int | str, exact: Environment | None = None) -> bool:
+        __tracebackhide__ = True
+        try:
+            with self._lock:
+                return self._compare(value, index, exact)
+        except (Exception, pytest.fail.Exception) as error:
+            self._error = self._error or error
+            raise
+
+    def forget_error(self) -> None:
+        """Called when the test has failed anyway."""
+        self._error = None
+
+    def raise_swallowed(self) -> None:
+        """Raise the error of a comparison that a thread, a pool or an `except` kept from failing the test."""
+        __tracebackhide__ = True
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _compare(self, value: Any, index: int | str, exact: Environment | None) -> bool:
         __tracebackhide__ = True
         suffix = store.suffix_of(index, identity(exact) if exact else "")
         path = store.path_of(self._item, suffix)
@@ -115,6 +147,7 @@ class Golden:
             held, problem, stored = False, f"damaged golden: {error}", None
         if held and stored and text:
             dated = bool(record.calls) and (stored.modules, stored.calls) != (record.modules, record.calls)
+            dated |= bool(record.media) and not stored.media
             self.dated |= dated and not self._update_all
             if self._update_all and (dated or stored.memory != record.memory):
                 text = record.dumps()
@@ -136,7 +169,7 @@ class Golden:
 
     def _company(self) -> Iterator[str]:
         for other in self._item.session.items:
-            if other.path == self._item.path and "golden" in getattr(other, "fixturenames", ()):
+            if other.path == self._item.path and declares_golden(other):
                 yield other.nodeid
 
     def _write(self, path: Path, suffix: str, text: str) -> None:
@@ -170,6 +203,7 @@ class Golden:
     def finish(self) -> None:
         """Called when the test's body has passed."""
         __tracebackhide__ = True
+        self.raise_swallowed()
         if not self._compared:
             pytest.fail("this test asks for `golden` but never compares with it", pytrace=False)
         if self._probe:

@@ -28,6 +28,7 @@ class Variant:
     global_seed: int | None = None
     deterministic: bool = False
     fill_memory: bool = False
+    threads: int | None = None
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -38,6 +39,9 @@ class Variant:
             if torch:
                 torch.manual_seed(self.global_seed)
         with ExitStack() as stack:
+            if torch and self.threads:
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(self.threads)
             if torch and self.deterministic:
                 settings, warn_only = torch.utils.deterministic, torch.is_deterministic_algorithms_warn_only_enabled()
                 before = torch.are_deterministic_algorithms_enabled()

@@ -21,6 +21,7 @@ class Recorder:
         self.memory: dict[str, int] = {}
         self.keys: dict[str, str] = {}
         self.shown: dict[str, Any] = {}
+        self.media: dict[str, str] = {}
         self.log = calls.CallLog()
         self._trace, self._used_portable = trace, watch()
         self._samples: dict[str, str] = {}
@@ -46,6 +47,7 @@ class Recorder:
             calls=lines,
             samples=dict(self._samples),
             sketches=sketch.sketches(self.shown | {k: x for k, x in outputs.items() if not isinstance(x, Digested)}),
+            media=dict(self.media),
         )
 
 

@@ -1,20 +1,25 @@
-"""Before a result may become a golden, its test runs again in a fresh process and, if seeded, with another seed."""
+"""Before a result may become a golden, its test runs again in a fresh process and, if seeded, with another seed.
+
+For a portable result, that process has other kernels and another thread count.
+"""
 
 import json
 import os
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
 
+from ..environment import Environment
 from ..record import Record
-from ..verdict import Kind, Verdict, changes
-from . import diagnosis
+from ..verdict import Kind, Verdict, changes, media_changes
+from . import diagnosis, kernels
 from .probe import VARIABLE, Probe, Result, Variant, read_results
+from .store import is_native
 
 _INHERITED = ("PYTEST_XDIST_", "PYTEST_CURRENT_TEST", "PYTHONHASHSEED")
 # Untraced, which also shows that tracing did not change the result.
@@ -30,28 +35,62 @@ class _Run:
     def record(self, variant: int, test: str, golden: str) -> Record | None:
         return self.variants[variant].get(test, Result()).records.get(golden)
 
+    def repeats(self, test: str, golden: str, record: Record) -> bool:
+        return (other := self.record(0, test, golden)) is not None and _agree(record, other)
+
+
+def _agree(record: Record, other: Record) -> bool:
+    return record.results == other.results and not media_changes(record, other)
+
 
 @dataclass
 class Repeater:
     config: pytest.Config
-    _runs: dict[str, _Run] = field(default_factory=dict)
+    _runs: dict[tuple[str, bool], _Run] = field(default_factory=dict)
+    """By test, and by whether the process ran as another machine."""
     _diagnoses: int = 0
 
     def objection(self, test: str, golden: str, record: Record, company: Iterable[str]) -> str:
         """Why `record` must not become the golden; empty if it may. One fresh process serves all of `company`."""
-        if test not in self._runs:
-            tests = [test, *company]
-            self._runs |= dict.fromkeys(tests, self._launch(tests, _CHECKS))
-        run = self._runs[test]
-        for shifted in (0,) if record.seed is None else (0, 1):
-            if (other := run.record(shifted, test, golden)) is None:
-                return f"the case did not finish in a fresh process{' with another seed' * shifted}:\n{run.log}"
-            if not shifted and other.results != record.results:
-                details = ("a fresh process gave another result", *changes(record, other))
-                return str(Verdict(Kind.NOT_REPEATABLE, (*self._diagnose(test, golden), *details)))
-            if shifted and other.outputs == record.outputs:
-                return f"seeds {record.seed} and {other.seed} give the same outputs, so the seed does not reach them"
+        tests = [test, *company]
+        is_portable = record.portable is not None and not is_native(Path(golden))
+        moved = self._run(tests, record.environment) if is_portable else None
+        if moved and moved.repeats(test, golden, record):
+            return self._seed_objection(moved, test, golden, record)
+        run = self._run(tests, None)
+        if (other := run.record(0, test, golden)) is None:
+            return f"the case did not finish in a fresh process:\n{run.log}"
+        if not _agree(record, other):
+            details = ("a fresh process gave another result", *changes(record, other))
+            return str(Verdict(Kind.NOT_REPEATABLE, (*self._diagnose(test, golden), *details)))
+        if moved and (other := moved.record(0, test, golden)):
+            return str(Verdict(Kind.NOT_PORTABLE, tuple(self._why_not_portable(test, golden, record, other))))
+        if moved and moved.variants[0].get(test, Result()).outcome != "skipped":
+            return f"the case did not finish with other kernels and another thread count:\n{moved.log}"
+        return self._seed_objection(run, test, golden, record)
+
+    @staticmethod
+    def _seed_objection(run: _Run, test: str, golden: str, record: Record) -> str:
+        if record.seed is None:
+            return ""
+        if (other := run.record(1, test, golden)) is None:
+            return f"the case did not finish in a fresh process with another seed:\n{run.log}"
+        if other.outputs == record.outputs:
+            return f"seeds {record.seed} and {other.seed} give the same outputs, so the seed does not reach them"
         return ""
+
+    def _run(self, tests: list[str], unlike: Environment | None) -> _Run:
+        """Return the run of the first of `tests`, which is started for all of them if there is none yet."""
+        if (tests[0], unlike is not None) not in self._runs:
+            run = self._launch(tests, _CHECKS, unlike)
+            self._runs |= {(test, unlike is not None): run for test in tests}
+        return self._runs[tests[0], unlike is not None]
+
+    def _why_not_portable(self, test: str, golden: str, record: Record, other: Record) -> list[str]:
+        self._diagnoses += 1
+        if self._diagnoses <= MAX_DIAGNOSES:  # Once more with tracing, which names the module.
+            other = self._launch([test], [Variant()], record.environment).record(0, test, golden) or other
+        return diagnosis.portability_cause(record, other)
 
     def _diagnose(self, test: str, golden: str) -> list[str]:
         self._diagnoses += 1
@@ -60,7 +99,11 @@ class Repeater:
         run = self._launch([test], list(diagnosis.TRIALS.values()))
         return diagnosis.causes({name: run.record(i, test, golden) for i, name in enumerate(diagnosis.TRIALS)})
 
-    def _launch(self, tests: list[str], variants: Sequence[Variant]) -> _Run:
+    def _launch(self, tests: list[str], variants: Sequence[Variant], unlike: Environment | None = None) -> _Run:
+        """With `unlike`, the process has other kernels and another thread count than that environment."""
+        changed = {} if unlike is None else kernels.other_kernels(unlike)
+        if unlike is not None:
+            variants = [replace(variant, threads=kernels.other_threads(unlike)) for variant in variants]
         invocation = self.config.invocation_params
         with TemporaryDirectory() as name:
             folder = Path(name)
@@ -77,7 +120,11 @@ class Repeater:
             if getattr(self.config.option, "xmlpath", None):
                 options.append(f"--junitxml={folder / 'junit.xml'}")
             arguments = [str(arg) for arg in invocation.args if not str(arg).startswith("--snapshot-update")]
-            variables = {key: value for key, value in os.environ.items() if not key.startswith(_INHERITED)}
+            variables = {
+                key: value
+                for key, value in {**os.environ, **changed}.items()
+                if value is not None and not key.startswith(_INHERITED)
+            }
             done = subprocess.run(
                 [sys.executable, "-m", "pytest", *arguments, *options],
                 cwd=invocation.dir,

@@ -63,6 +63,10 @@ def suffix_of(index: int | str, environment: str = "") -> str:
     return (f"{PART}{_escape(str(index))}" if index else "") + (f"{NATIVE}{environment}" if environment else "")
 
 
+def is_native(golden: Path) -> bool:
+    return NATIVE in golden.name
+
+
 def in_any_environment(golden: Path) -> str:
     """The same for the files of one native golden."""
     before, separator, _ = golden.name.rpartition(NATIVE)

@@ -1,6 +1,7 @@
 """Fails the run if a golden belongs to no test. A test that was deselected, skipped or failed keeps its goldens."""
 
 import os
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import pytest
 
 from ..record import is_golden
 from . import store
+from .fixture import declares_golden
+from .idle import USES_GOLDEN
 
 _KEY = "regression_unused"
 
@@ -16,13 +19,19 @@ class UnusedGoldens:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._owners: set[Path] = set()
+        self._other_tests: dict[Path, list[pytest.Item]] = defaultdict(list)
+        """By module, the tests that do not declare the fixture. Only a run shows whether one fetches it by name."""
+        self._in_doubt: dict[str, list[str]] = defaultdict(list)
+        """The goldens of such tests, by node id."""
         self._whole_modules: set[Path] = set()
         self._unused: set[str] = set()
         self._deleted = False
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if "golden" in getattr(item, "fixturenames", ()):
+        if declares_golden(item):
             self._owners.add(store.path_of(item))
+        else:
+            self._other_tests[item.path].append(item)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Any:
@@ -39,14 +48,22 @@ class UnusedGoldens:
             self._whole_modules.clear()
         named = [argument.partition("::")[0] for argument in config.args if "::" in argument]
         self._whole_modules -= {Path(os.path.normpath(config.invocation_params.dir / name)) for name in named}
+        others: dict[Path, str] = {}
         for golden in store.root(config).rglob("*.json"):
             module = store.module_of(config, golden)
             if store.owner_of(golden) in self._owners or (module.exists() and module not in self._whole_modules):
                 continue
-            if is_golden(golden):  # Other tools keep JSON in folders called `golden` too.
+            if not is_golden(golden):  # Other tools keep JSON in folders called `golden` too.
+                continue
+            others |= {store.path_of(item): item.nodeid for item in self._other_tests.pop(module, ())}
+            if test := others.get(store.owner_of(golden)):
+                self._in_doubt[test].append(str(golden))
+            else:
                 self._unused.add(str(golden))
-        if hasattr(config, "workeroutput"):
-            config.workeroutput[_KEY] = sorted(self._unused)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" and report.passed and not getattr(report, USES_GOLDEN, True):
+            self._unused.update(self._in_doubt.get(report.nodeid, ()))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -54,7 +71,10 @@ class UnusedGoldens:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         option = self._config.option
-        if hasattr(self._config, "workeroutput") or not self._unused or session.exitstatus != pytest.ExitCode.OK:
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[_KEY] = sorted(self._unused)
+            return
+        if not self._unused or session.exitstatus != pytest.ExitCode.OK:
             return
         if option.update_snapshots and not option.no_cleanup and not option.collectonly:
             for golden in self._unused:

@@ -18,6 +18,10 @@ class UnsupportedOp(NotImplementedError):
     """An op has no portable form, so its bits could depend on the machine."""
 
 
+class CompiledCodeBypassed(UserWarning):
+    """A compiled function ran eagerly inside `portable()`, so its generated kernels were not checked."""
+
+
 @contextmanager
 def portable() -> Iterator[None]:
     """Run this thread's torch ops with machine-independent arithmetic. An op that is not covered raises."""

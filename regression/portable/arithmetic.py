@@ -161,10 +161,25 @@ def allclose(*args: Any) -> bool:
     return bool(torch.isclose(*args).all())
 
 
+_INTEGERS = {
+    **dict.fromkeys((torch.int8, torch.int16, torch.int32, torch.uint16), torch.int32),
+    **dict.fromkeys((torch.uint8, torch.uint32, torch.int64), torch.int64),
+}
+"""For each integer type, the one that a float is converted to first on x86. The step from there wraps around."""
+
+
+def _truncated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Processors disagree on NaN and on floats out of range. As on x86, these become the lowest integer."""
+    x, lowest = widen(x), float(torch.iinfo(_INTEGERS[dtype]).min)
+    return torch.where(x.abs() < -lowest, x, lowest).to(_INTEGERS[dtype])
+
+
 @rule("_to_copy")
 def to_copy(x: Tensor, **options: Any) -> Tensor:
     if x.dtype is torch.float64 and options.get("dtype") in HALVES:
         x = x.float()
+    elif (dtype := options.get("dtype")) in _INTEGERS and x.is_floating_point():
+        x = _truncated(x, dtype)
     return aten._to_copy.default(x, **options)
 
 
@@ -172,6 +187,8 @@ def to_copy(x: Tensor, **options: Any) -> Tensor:
 def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if target.dtype in HALVES and isinstance(source, Tensor) and source.dtype is torch.float64:
         source = source.float()
+    elif target.dtype in _INTEGERS and isinstance(source, Tensor) and source.is_floating_point():
+        source = _truncated(source, target.dtype)
     return target.copy_(source, non_blocking)
 
 

@@ -24,6 +24,8 @@ aten = torch.ops.aten
 Handler = Callable[..., Any]
 _user_rules: dict[Any, Handler | None] = {}
 _PLAIN = ((), (Tensor,))
+op_count = 0
+"""How many ops all blocks have seen."""
 
 
 class _Mode(TorchDispatchMode):
@@ -32,6 +34,8 @@ class _Mode(TorchDispatchMode):
         return False  # The wrapper would import dynamo and slow every op; compilation is off in a block anyway.
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        global op_count
+        op_count += 1
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
             return func(*args, **kwargs or {})  # DTensor works out shapes on fake tensors, which hold no values.
         if types not in _PLAIN and any(kind not in (Tensor, nn.Parameter) for kind in types):

@@ -5,7 +5,6 @@ sends those to the functions here. That registration is process-wide, so the las
 """
 
 import math
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import recurrent
+from . import compiled, recurrent
 from .attention import causal_mask, query_blocks
 from .rules import widen
 
@@ -167,8 +166,7 @@ def _switch(stack: ExitStack, is_active: Callable[[], bool]) -> None:
             library.impl(name, _kernel(name, is_active), key)
     stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
-    if "torch._dynamo" in sys.modules:  # Otherwise nothing has been compiled, and importing it takes a second.
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+    compiled.bypass(stack, is_active)
 
 
 _lock = threading.Lock()

@@ -10,6 +10,7 @@ from typing import Any
 import psutil  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.utils._pytree import tree_leaves
 
 from ..holdings import Held, Span, held, spans
 from ..names import by_module
@@ -41,6 +42,16 @@ def in_use() -> Reading:
     return Reading(+figures, tensors)
 
 
+def _packed(root: nn.Module, prefix: str) -> Iterator[Held]:
+    """torch.ao keeps quantised weights in objects that are not tensors. Unpacked copies stand for them."""
+    for name, module in root.named_modules(prefix=prefix):
+        for attribute in ("_packed_params", "_packed_weight"):
+            if isinstance(vars(module).get(attribute), torch.ScriptObject):
+                unpack = getattr(module, "_weight_bias", None) or getattr(module, "_weight", tuple)
+                for number, tensor in enumerate(x for x in tree_leaves(unpack()) if isinstance(x, Tensor)):
+                    yield Held(f"{name}.{attribute}.{number}".lstrip("."), tensor, "attribute", module)
+
+
 def _holdings(modules: Any) -> Iterator[Held]:
     if callable(modules) and not isinstance(modules, nn.Module):
         modules = modules()
@@ -51,6 +62,7 @@ def _holdings(modules: Any) -> Iterator[Held]:
             yield item
             if item.kind == "parameter" and item.tensor.is_leaf and item.tensor.grad is not None:
                 yield Held(f"{item.name}.grad", item.tensor.grad, "attribute", item.owner)
+        yield from _packed(module, name)
 
 
 def _shares(storage: UntypedStorage, views: list[tuple[str, Span]]) -> Counter[str]:
@@ -68,7 +80,8 @@ def _shares(storage: UntypedStorage, views: list[tuple[str, Span]]) -> Counter[s
 def fill(report: Residency, modules: Any, reads: Reads, since: Reading | None) -> None:
     views: dict[UntypedStorage, list[tuple[str, Span]]] = defaultdict(list)
     read, unjudged = set(), set()
-    for item in _holdings(modules):
+    items = list(_holdings(modules))  # Unpacked copies must live until the balance is taken.
+    for item in items:
         if parts := [span for span in spans(item.tensor) if span.storage.device.type != "meta"]:
             report.tensors[item.name] = 0
             for span in parts:
