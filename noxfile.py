@@ -87,6 +87,13 @@ def faults(session: nox.Session) -> None:
 
 
 @nox.session
+def mutants(session: nox.Session) -> None:
+    """Draw 100 mutants at random, and count those that the gate and the tests catch: `-- --seed N`."""
+    _python(session, "-m", "pip", "install", "cosmic-ray>=8.4", silent=True)  # Nothing else needs it.
+    _python(session, "-m", "tests.tools.mutants", *session.posargs)
+
+
+@nox.session
 def portability(session: nox.Session) -> None:
     """The portable goldens on other instruction sets, thread counts, emulated CPUs and torch versions."""
     _python(session, "-m", "tests.tools.portability", *session.posargs)

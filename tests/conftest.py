@@ -1,5 +1,7 @@
 import pytest
 
+from tests.project import project, torch_project, unchecked_project  # noqa: F401
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=("cpu", "cuda"), help="where the gate's cases run")
@@ -16,6 +18,11 @@ def pytest_configure(config):
         import torch
 
         torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+def pytest_itemcollected(item):
+    if "golden" in item.fixturenames:
+        item.add_marker("golden")
 
 
 def pytest_runtest_setup(item):

@@ -52,7 +52,9 @@ def decoded(model, sample, prompt, eos=-1):
     from cosmos_ref.generate import reasoner
     from cosmos_ref.generate.batching import together
 
-    return together([reasoner.decode(model, sample, prompt, eos, int)], lambda asks: reasoner.run_tower(model, asks))[0]
+    return together([reasoner.decode(model, sample, prompt, {eos}, int)], lambda asks: reasoner.run_tower(model, asks))[
+        0
+    ]
 
 
 def relative_error(actual, expected):

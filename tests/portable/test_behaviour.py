@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from regression import UnsupportedOp, digest, portable
-from regression.portable import memory, random, register, register_exact
+from regression.portable import CompiledCodeBypassed, memory, random, register, register_exact
 from tests.portable.cases import ACTIVATIONS, FUNCTIONS, Inputs, attend
-from tests.support import relative_error
+from tests.support import python, relative_error
 
 INF, NAN = math.inf, math.nan
 SPECIAL = torch.tensor(
@@ -263,8 +263,34 @@ def test_a_block_affects_neither_other_threads_nor_what_follows():
 def test_a_compiled_model_runs_eagerly_and_gives_the_same_bits():
     layer, x = nn.Sequential(nn.Linear(300, 5), nn.GELU()), torch.rand(4, 300)
     compiled = torch.compile(layer)
-    with portable():
+    with portable(), pytest.warns(CompiledCodeBypassed):
         assert torch.equal(compiled(x), layer(x))
+
+
+def test_so_does_one_that_is_first_compiled_inside_the_block():
+    program = """
+import sys, warnings, torch, regression
+stock = torch.compile
+with warnings.catch_warnings(record=True) as seen, regression.portable():
+    assert "torch._dynamo" not in sys.modules
+    torch.compile(lambda x: x.sin(), backend=lambda *_: 1 / 0)(torch.ones(2))
+print(torch.compile is stock, [x.category.__name__ for x in seen].count("CompiledCodeBypassed"))
+"""
+    assert python("-c", program).split() == ["True", "1"]
+
+
+@pytest.mark.parametrize("source", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_a_float_out_of_an_integer_types_range_converts_alike_everywhere(source):
+    x = torch.tensor([math.nan, math.inf, -math.inf, 1e30, 2.0**32, -1.5, 384], dtype=source).repeat(9)
+    expected = {
+        torch.int64: [-(2**63)] * 4 + [2**32, -1, 384],
+        torch.int32: [-(2**31)] * 5 + [-1, 384],
+        torch.int8: [0] * 5 + [-1, -128],
+        torch.uint8: [0] * 5 + [255, 128],
+    }
+    with portable():
+        for dtype, values in expected.items():
+            assert x.to(dtype).tolist() == torch.empty_like(x, dtype=dtype).copy_(x).tolist() == values * 9
 
 
 def test_flushing_subnormals_is_refused():

@@ -4,9 +4,11 @@ import argparse
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from tempfile import TemporaryDirectory
@@ -14,8 +16,6 @@ from tempfile import TemporaryDirectory
 from tests.support import ROOT
 from tests.tools import machines
 
-QUICK_GOLDENS = ["tests/gate/test_goldens.py", "tests/gate/test_op_goldens.py"]
-OTHER_GOLDENS = ["tests/gate/test_modes.py", "tests/models/test_models.py::test_golden"]
 X86 = platform.machine() in ("x86_64", "AMD64")
 
 
@@ -28,6 +28,12 @@ class Row:
     python: Callable = lambda: [sys.executable]
     quick: bool = False
     device: str = "cpu"
+
+
+def portable_goldens():
+    """For each test module, how many portable goldens are committed."""
+    records = (path for path in (ROOT / "golden").rglob("*.json") if json.loads(path.read_bytes())["portable"])
+    return Counter(f"{path.parent.relative_to(ROOT / 'golden').as_posix()}.py" for path in records)
 
 
 def rows():
@@ -71,7 +77,7 @@ def describe():
 
 
 def check(row, pytest_options):
-    """The row's facts, pytest's closing line, and whether the goldens held."""
+    """The row's facts, a count, and whether every golden held but those that need a download."""
     python = list(map(str, row.python()))
 
     def call(*arguments):
@@ -88,19 +94,22 @@ def check(row, pytest_options):
             raise machines.Unavailable(f"{name} is {facts[name]}")
     with TemporaryDirectory() as cache:
         done = call("-m", "pytest", "-q", f"-ocache_dir={cache}", f"--device={row.device}", *pytest_options)
-    if done.returncode:
+    counts = {word: int(count) for count, word in re.findall(r"(\d+) (\w+)", done.stdout.strip().rpartition("\n")[2])}
+    passed, total = counts.get("passed", 0), portable_goldens().total()
+    held = not done.returncode and passed + done.stdout.count("needs --download") == total
+    if not held:
         print(done.stdout[-6000:], done.stderr[-2000:], file=sys.stderr)
-    return facts, done.stdout.strip().rpartition("\n")[2].partition(" in ")[0], not done.returncode
+    return facts, f"{passed} of {total} held" if held else f"FAILED: {passed} of {total}", held
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one row for each set of kernels, and fewer goldens")
+    parser.add_argument("--quick", action="store_true", help="one row for each set of kernels")
     parser.add_argument("--download", action="store_true", help="also the goldens of real models")
     parser.add_argument("--rows", default=[""], nargs="+", help="only the rows whose name holds one of these")
     options = parser.parse_args()
     print("| Machine | torch | Portable goldens | Native md5 | Seconds |\n|---|---|---|---|---|")
-    tests = QUICK_GOLDENS + OTHER_GOLDENS * (not options.quick)
+    tests = [*sorted(portable_goldens()), "-m", "golden"]
     natives, outcomes, not_run = set(), [], 0
     for row in rows():
         start = time.monotonic()

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from regression.cli import main
-from tests.unit.project import fails, goldens, run
+from tests.project import fails, goldens, run
 
 CASE = """
 def test_case(golden):

@@ -92,7 +92,7 @@ def test_base_against_uncommitted_changes(project, tmp_path, monkeypatch, capsys
     monkeypatch.syspath_prepend(project / "src")
     monkeypatch.syspath_prepend(tmp_path)
     edited = LIBRARY.replace('2, {"encoder": 4096, ', "3, {").replace("x.sum(0)", "x[[0, 2, 1]].sum(0)")
-    write(project, {"src/mylib/__init__.py": edited, "tool.py": "", "weights/data": "ignored by git"})
+    write(project, {"src/mylib/__init__.py": edited, "tool.py": "x = 1", "weights/data": "ignored by git"})
     before = snapshot(project)
 
     assert main(["compare", "--link", "weights", "--output", str(tmp_path / "table.md")]) == 1
@@ -104,13 +104,67 @@ def test_base_against_uncommitted_changes(project, tmp_path, monkeypatch, capsys
     assert portable.startswith("identical") and native.startswith("**changed**")
     assert "base does not repeat" in row(text, "test_drifts") and "Base repeats itself in 3 of 4" in text
     uncovered = text.partition("### Not covered")[2]
-    assert all(words in uncovered for words in ("needs a GPU", "test_drifts", "`tool.py`", "no golden, 1 in all"))
+    assert all(words in uncovered for words in ("needs a GPU", "test_drifts", "no golden, 1 in all"))
     assert text == (tmp_path / "table.md").read_text() and str(tmp_path) not in text
     assert snapshot(project) == before and listed(project) == 1
 
-    write(project, {"src/mylib/__init__.py": LIBRARY, "test_it.py": TESTS.replace("def test_drifts", "def drifts")})
-    assert main(["compare", "--link", "weights"]) == 0
-    assert capsys.readouterr().err.count("from the cache") == 4
+    assert "; the cases ran 2 of 3 changed lines (66%)" in text and "`tool.py:1`" in uncovered
+
+
+WITHOUT_TORCH = "import regression.plugin.fixture as f\nf.environment = lambda *_: {}\n"
+
+
+@pytest.fixture
+def compare(project, capsys):
+    """The exit status, the table and the progress lines, in a project that spares itself the import of torch."""
+    options = "[pytest]\naddopts = -p regression.plugin\npythonpath = .\ngolden_trace = false\n"
+    commit(project, {"pytest.ini": options, "conftest.py": WITHOUT_TORCH})
+    return lambda *flags: (main(["compare", *flags]), *capsys.readouterr())
+
+
+def test_the_cache_is_used_and_never_decides_a_difference(compare, project, tmp_path):
+    (seen := tmp_path / "seen").write_text("1")
+    (unseen := tmp_path / "unseen").write_text("1")
+    reads = f"[open({str(seen)!r}).read(), subprocess.getoutput('cat {unseen}')]"
+    commit(project, {"test_it.py": f"import subprocess\ndef test_a(golden): assert {reads} == golden"})
+    assert compare()[0] == 0
+    status, _, progress = compare()
+    assert status == 0 and progress.count("from the cache") == 2 and "confirm" not in progress
+    unseen.write_text("2")
+    status, _, progress = compare()
+    assert status == 0 and progress.count("to confirm what was cached") == 2
+    seen.write_text("22")  # Head ignores the file, and so agrees with what base gave before.
+    write(project, {"test_it.py": "def test_a(golden): assert ['1', '2'] == golden"})
+    assert compare()[0] == 1
+
+
+def test_lines_count_only_for_compared_cases_and_in_the_commands_that_they_start(compare, project):
+    model = "def a():\n    return 1\ndef b():\n    return 2\ndef c():\n    return 3\n"
+    tests = "import model\ndef test_a(request): assert model.a() == request.getfixturevalue('golden')\n"
+    command = '[cases.b]\ncommand = ["{python}", "-c", "import model; print(model.b())"]\nstdout = true'
+    commit(project, {"model.py": model, "test_it.py": tests, "regress.toml": command})
+    write(project, {"model.py": model.replace("return", "return 0 +", 2), "README.md": "new"})
+    status, text, _ = compare("--require-coverage")
+    assert status == 0 and "no regression; the cases ran 2 of 2 changed lines (100%)" in text
+    new_case = "def test_c(golden): assert model.c() == golden\n"
+    write(project, {"model.py": model.replace("return", "return 0 +"), "test_it.py": tests + new_case})
+    status, text, _ = compare("--require-coverage")
+    assert status == 125 and "cannot tell; the cases ran 2 of 3" in text and "`model.py:6`" in text
+
+
+def test_a_case_that_head_no_longer_selects_is_no_pass(compare, project):
+    commit(project, {"test_it.py": "def test_a(golden): assert 1 == golden\ndef test_b(golden): assert 2 == golden"})
+    write(project, {"conftest.py": f"{WITHOUT_TORCH}def pytest_collection_modifyitems(items): del items[1:]"})
+    status, text, _ = compare()
+    assert status == 125 and "**checks less on head**" in row(text, "test_b")
+
+
+def test_a_command_that_runs_the_users_checkout_is_refused(compare, project):
+    command = f'[cases.a]\ncommand = ["{{python}}", "{project}/tool.py"]\nstdout = true'
+    commit(project, {"tool.py": "print(1)", "regress.toml": command})
+    write(project, {"tool.py": "print(2)"})
+    status, text, _ = compare()
+    assert status == 125 and "tool.py, in a process that a test started" in text
 
 
 def test_an_import_that_cannot_be_redirected_is_refused(project, capsys):
@@ -125,7 +179,7 @@ def test_a_head_that_crashes_is_bad_and_one_that_cannot_be_imported_is_undecided
     write(project, {"test_it.py": "import os\ndef test_a(): os._exit(3)\ndef test_b(): pass"})
     assert main(["compare", "--all-tests"]) == 1
     text = capsys.readouterr().out
-    assert "fails on head" in row(text, "test_a") and "status 3" in text and "not run" in row(text, "test_b")
+    assert "fails on head" in row(text, "test_a") and "status 3" in text and "checks less" in row(text, "test_b")
     write(project, {"test_it.py": "import absent"})
     assert main(["compare", "--all-tests"]) == 125
     assert "No module named 'absent'" in capsys.readouterr().out

@@ -7,8 +7,8 @@ import pytest
 
 import noxfile
 from cosmos_ref.cli import main
+from tests.project import fails, run
 from tests.support import ROOT
-from tests.unit.project import fails, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

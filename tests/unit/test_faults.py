@@ -1,16 +1,28 @@
 """The tool that plants faults must not flatter the gate."""
 
+import shutil
+
 import pytest
 
+from tests.support import ROOT, python
 from tests.tools.faults.catalogue import FAULTS, at
 from tests.tools.faults.changes import Stale, Trial, delete, edit, rename, weights
-from tests.tools.faults.harmless import HARMLESS
-from tests.tools.faults.runs import outcome
+from tests.tools.faults.harmless import HARMLESS, PARALLEL, TOGETHER
+from tests.tools.faults.runs import copy, outcome
 
 
 def test_there_are_enough_and_each_fault_says_where_it_is():
     assert len(FAULTS) >= 30 and len(HARMLESS) >= 10
     assert all(trial.says for trial in FAULTS) and not any(trial.says for trial in HARMLESS)
+
+
+def test_every_planted_change_still_applies_and_names_cases_that_exist(tmp_path):
+    trials, base = [*FAULTS, *HARMLESS, TOGETHER, PARALLEL], copy(ROOT, tmp_path / "base")
+    for trial in trials:
+        trial.apply(work := copy(base, tmp_path / "work"))
+        shutil.rmtree(work)
+    cases = {f"tests/gate/{test}" for trial in trials for test in trial.tests if "::" in test}
+    assert f"{len(cases)} tests collected" in python("-m", "pytest", "--collect-only", "-q", *cases)
 
 
 @pytest.mark.parametrize(

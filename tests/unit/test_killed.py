@@ -13,8 +13,8 @@ from regression import digest
 from regression.cli import main as regress
 from regression.files import write_atomically
 from tests import victim
+from tests.project import fails, run
 from tests.training import fork_server, stored
-from tests.unit.project import fails, run
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the faults need POSIX")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from regression.cli import main
+from tests.project import fails, goldens, run
 from tests.support import python
-from tests.unit.project import fails, goldens, run
 
 CASE = "def test_case(golden):\n    assert [1, 2] == golden\n"
 

@@ -13,7 +13,7 @@ import pytest
 from regression.cli import main
 from regression.page import Section, write
 from regression.page.views import of_values
-from tests.unit.project import fails, run
+from tests.project import fails, run
 
 CASE = """
 import torch

@@ -7,8 +7,8 @@ import torch
 import torchvision
 from safetensors.torch import save_file
 
+from tests.project import fails, goldens, run
 from tests.support import ROOT
-from tests.unit.project import fails, goldens, run
 
 
 def test_ten_lines_gate_resnet18(torch_project):

@@ -59,7 +59,7 @@ def read(n, folder):
 
 def run(*samples):
     engine = load(Settings(checkpoint_path="tiny-edge", device="cpu"), samples)
-    engine.prompter.tokenizer.eos = -1 if samples[0].model_mode == "reasoner" else engine.prompter.tokenizer.eos
+    engine.prompter.tokenizer.stop_ids.clear()
     return timed(lambda: engine.run_batch(samples))[0]
 
 

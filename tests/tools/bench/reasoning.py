@@ -47,7 +47,7 @@ def reasoning(bench):
     if bench.compiles and bench.device == "cuda":  # It compiles when its cache is static, and only on an accelerator.
         kinds["transformers, compiled"] = {"cache_implementation": "static"}
     for engine in engines.values():
-        engine.prompter.tokenizer.eos = -1  # Seeded weights would end an answer by chance.
+        engine.prompter.tokenizer.stop_ids.clear()  # Seeded weights would end an answer by chance.
 
     def contend(samples, *how):
         asked = [bench.prompter(sample).ids[0] for sample in samples], [sample.max_new_tokens for sample in samples]

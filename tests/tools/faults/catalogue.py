@@ -339,4 +339,74 @@ OTHERS = [
         at("conditioning sound latents"),
     ),
 ]
-FAULTS = REPORTED + OTHERS
+FILES = "test_infer.py::test_every_kind_of_file_holds_its_output"
+TEXT_GUARD = "test_guardrails.py::test_each_text_guardrail_acts_on_the_prompt_the_negative_prompt_and_the_reply"
+DEFAULT_PATH = [
+    fault(
+        "the kernel for a few rows swaps the halves of a word",
+        edit("speed/few_rows.py", "b[0] * even + b[1] * odd", "b[0] * odd + b[1] * even"),
+        "test_kernels.py::test_linear[emulated-(1030, 1028, False)-True]",
+        ("Tensor-likes are not close",),
+    ),
+    fault(
+        "a widened block takes the first block's bias",
+        edit("speed/layers.py", "bias[start : start + step]", "bias[: len(block)]"),
+        "test_kernels.py::test_linear[absent-(1024, 4100, True)-True]",
+        ("Tensor-likes are not close",),
+    ),
+    fault(
+        "attention in blocks has another scale",
+        edit("speed/attention.py", "q.shape[2] ** -0.5", "(q.shape[2] + 1) ** -0.5"),
+        "test_kernels.py::test_attention_is_as_exact_as_the_fused_kernel[emulated-70-600]",
+        (r"FAILED \S*test_attention_is_as_exact",),
+    ),
+    fault(
+        "a mapped weight starts one word early",
+        edit("checkpoint/mapped.py", "offset=chunk.start,", "offset=chunk.start - 4,"),
+        "test_infer.py::test_large_weights_are_mapped_and_take_the_fast_kernels",
+        ("infer differs from the engine",),
+    ),
+    fault(
+        "compiled decoding does not see the newest key",
+        edit("speed/compiled.py", "<= places[:, None]", "< places[:, None]"),
+        "test_compiled.py::test_answers_of_mixed_length_come_from_one_graph[tiny-edge]",
+        ("compiled decoding differs from eager",),
+    ),
+    fault(
+        "the reply is not shown to the guardrails",
+        edit("engine.py", 'result, result.outputs["reasoner_text"])', "result, result.sample.prompt)"),
+        f"{TEXT_GUARD}[qwen3guard]",
+        ("the reply was not blocked",),
+    ),
+    fault(
+        "only the first frame is blurred",
+        edit("guardrails/face_blur.py", "in pixels.unbind(1):", "in pixels.unbind(1)[:1]:"),
+        "test_face_blur.py::test_every_saved_frame_is_blurred_unless_it_is_turned_off[5-vision.mp4]",
+        ("a saved frame is not blurred",),
+    ),
+    fault(
+        "the JPEG is upside down",
+        edit("outputs/encode.py", "_frame(pixels, 0).numpy()", "_frame(pixels, 0).flip(0).numpy()"),
+        FILES,
+        ("the JPEG is not the picture",),
+    ),
+    fault(
+        "the MP4 swaps red and blue",
+        edit("outputs/encode.py", 'format="rgb24"', 'format="bgr24"'),
+        FILES,
+        ("the MP4 is not the clip",),
+    ),
+    fault(
+        "every output has the first one's seed",
+        edit("plan.py", "sample.seed + i,", "sample.seed,"),
+        FILES,
+        ("infer differs from the engine",),
+    ),
+    fault(
+        "conversion takes the EMA weights although they are declined",
+        edit("commands/convert.py", "use_ema_weights=settings.use_ema_weights", "use_ema_weights=True"),
+        "test_convert.py::test_the_ema_choice_and_the_cast[tiny-edge-no-ema]",
+        ("does not hold the weights that were chosen",),
+    ),
+]
+FAULTS = REPORTED + OTHERS + DEFAULT_PATH

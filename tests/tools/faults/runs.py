@@ -27,12 +27,12 @@ def copy(source, target):
     return target
 
 
-def _child(root, arguments):
+def _child(root, arguments, variables):
     with (root / "output.txt").open("w") as output:
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)
     os.chdir(root)
-    os.environ.update(PYTHONPATH=str(root), COLUMNS="200", PYTEST_ADDOPTS="")
+    os.environ.update(PYTHONPATH=str(root), COLUMNS="200", PYTEST_ADDOPTS="", **variables)
     sys.path[:] = [str(root), *(path for path in sys.path if path != str(ROOT))]
     for name in [name for name in sys.modules if name.partition(".")[0] in _OURS]:
         del sys.modules[name]
@@ -45,16 +45,20 @@ def _child(root, arguments):
     sys.exit(int(status) if all(file.startswith(str(root)) for file in loaded) else pytest.ExitCode.INTERNAL_ERROR)
 
 
-def gate(root, tests, options):
+def run_pytest(root, arguments, variables=None, timeout=TIMEOUT):
     """pytest's exit status and output."""
     context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
     context.set_forkserver_preload(_LIBRARIES)
-    process = context.Process(target=_child, args=(root, [*(f"tests/gate/{test}" for test in tests), *options]))
+    process = context.Process(target=_child, args=(root, arguments, variables or {}))
     process.start()
-    process.join(TIMEOUT)
+    process.join(timeout)
     process.kill()
     process.join()
     return process.exitcode, (root / "output.txt").read_text("utf-8", errors="replace")
+
+
+def gate(root, tests, options):
+    return run_pytest(root, [*(f"tests/gate/{test}" for test in tests), *options])
 
 
 def outcome(trial, status, output):

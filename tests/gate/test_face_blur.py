@@ -2,6 +2,8 @@ import json
 import math
 import shutil
 
+import av
+import numpy as np
 import pytest
 import torch
 
@@ -9,8 +11,8 @@ from cosmos_ref.checkpoint.source import EMBEDDED, find_checkpoint
 from cosmos_ref.cli import main
 from cosmos_ref.errors import InputError, PrunedError
 from cosmos_ref.guardrails import FACE_BLUR_WEIGHTS, load_guardrails
-from cosmos_ref.guardrails.face_blur import anchors, build_network, find_faces, pixelate_
-from tests.support import DATA
+from cosmos_ref.guardrails.face_blur import anchors, find_faces, pixelate_
+from tests.guarded import write_detector
 
 
 def test_anchors_go_by_level_row_column_and_size():
@@ -45,17 +47,7 @@ def test_only_faces_of_twenty_pixels_are_pixelated():
 
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
-    """A checkpoint with the real detector network, rigged to find a face at every anchor of side 256."""
-    pytest.importorskip("retinaface.network", reason="NOT RUN: needs torchvision and retinaface-pytorch")
-    folder = shutil.copytree(EMBEDDED / "tiny-edge", tmp_path_factory.mktemp("guarded") / "checkpoint")
-    state = build_network().state_dict()
-    for key, value in state.items():
-        if "Head" in key:
-            value.zero_()
-    state["ClassHead.2.conv1x1.bias"][1] = 5
-    (folder / FACE_BLUR_WEIGHTS).parent.mkdir()
-    torch.save({"state_dict": {f"module.{key}": value for key, value in state.items()}}, folder / FACE_BLUR_WEIGHTS)
-    return folder
+    return write_detector(shutil.copytree(EMBEDDED / "tiny-edge", tmp_path_factory.mktemp("guarded") / "checkpoint"))
 
 
 def load(folder, device="cpu", include_video=True, offload=False):
@@ -77,15 +69,29 @@ def test_offloaded_weights_stay_on_the_host(guarded, offload, home):
     assert {t.device.type for t in load(guarded, "meta", offload=offload).state_dict().values()} == {home}
 
 
-def test_the_guardrail_runs_unless_turned_off(guarded, tmp_path):
-    def record(flag):
-        arguments = ["-i", DATA / "inputs/omni/t2i.json", "--checkpoint-path", guarded, "-o", tmp_path / flag, flag]
-        assert main(["infer", *map(str, arguments), "--num-steps", "1", "--resolution", "256", "--seed", "0"]) == 0
-        return json.loads(next((tmp_path / flag).rglob("sample_outputs.json")).read_text())
+@pytest.mark.parametrize(("frames", "file"), [(1, "vision.jpg"), (5, "vision.mp4")])
+def test_every_saved_frame_is_blurred_unless_it_is_turned_off(guarded, device, tmp_path, frames, file):
+    def written(flag):
+        """The record, and for each frame the typical step from a pixel to its neighbour."""
+        fields = ["--prompt", "a", "--negative-prompt", "b", "--num-frames", frames, "--num-steps", 1, "--seed", 0]
+        setup = ["--resolution", 64, "--checkpoint-path", guarded, "--device", device, "-o", tmp_path / flag, flag]
+        assert main(["infer", *map(str, fields + setup)]) == 0
+        with av.open(tmp_path / flag / "sample" / file) as container:
+            grey = np.stack([frame.to_ndarray(format="gray") for frame in container.decode(video=0)]).astype(int)
+        record = json.loads((tmp_path / flag / "sample/sample_outputs.json").read_bytes())
+        return record, np.median(np.abs(np.diff(grey)), (1, 2))
 
-    on, off = record("--guardrails"), record("--no-guardrails")
-    assert "face_blur" in on["guardrails"] and not off["guardrails"]
+    (on, smooth), (off, rough) = written("--guardrails"), written("--no-guardrails")
+    assert len(smooth) == frames and smooth.max() <= 2 and rough.min() > 10, "a saved frame is not blurred"
+    assert on["guardrails"] == ["blocklist", "face_blur"] and not off["guardrails"]
     assert on["md5"]["latents"] == off["md5"]["latents"] and on["md5"]["vision"] != off["md5"]["vision"]
+
+
+def test_the_detector_sees_each_frame_as_bgr_less_its_mean(guarded):
+    guardrails, seen = load(guarded), []
+    guardrails.face_blur.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    guardrails.filter_frames(torch.tensor([1, 0.5, 0]).view(3, 1, 1, 1).expand(3, 1, 32, 40))
+    assert seen[0].shape == (1, 3, 32, 40) and seen[0][0, :, 0, 0].tolist() == [0 - 104, 127 - 117, 255 - 123]
 
 
 def test_include_video_drops_it_alone_and_no_frame_gets_past(guarded):

@@ -1,3 +1,4 @@
+import platform
 from contextlib import nullcontext
 
 import pytest
@@ -108,3 +109,13 @@ def test_the_balance_tells_modules_from_stray_tensors_and_from_the_rest():
     assert balance.modules == 64 * MIB and balance.other_tensors == stray.nbytes
     assert abs(balance.remainder - len(not_a_tensor)) < 16 * MIB
     assert f"{balance.remainder:,}" in str(report)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_packed_quantised_weights_count(monkeypatch):
+    quantized = pytest.importorskip("torch.ao.nn.quantized", reason="NOT RUN: this torch has no torch.ao layers")
+    if platform.machine() not in ("x86_64", "AMD64"):
+        monkeypatch.setattr(torch.backends.quantized, "engine", "qnnpack")
+    with residency({"fc": quantized.Linear(64, 32), "conv": quantized.Conv2d(4, 8, 3, bias=False)}) as report:
+        pass
+    assert report.modules(1) == {"fc": 64 * 32 + 4 * 32, "conv": 4 * 8 * 9}

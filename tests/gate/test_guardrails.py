@@ -1,8 +1,8 @@
 """The text guardrails, and which guardrails a checkpoint gets."""
 
+import json
 import shutil
 from dataclasses import replace
-from itertools import pairwise
 
 import pytest
 import torch
@@ -13,10 +13,11 @@ from cosmos_ref.cli import main
 from cosmos_ref.errors import InputError, PrunedError
 from cosmos_ref.guardrails import LOCAL_COPIES, NVIDIA_ASSETS, QWEN3GUARD, Blocked, load_guardrails
 from cosmos_ref.model.config import EDGE
-from tests.support import DATA, FAMILIES
+from tests.guarded import write_classifier, write_lists
+from tests.support import DATA, FAMILIES, question, run
 
 LISTS = {
-    "custom": "Badger\nstoat\n\nwild pony\nfox\nhell\nasses",
+    "custom": "Badger\nstoat\n\nwild pony\nfox\nhell\nasses\nmouse\nknife",
     "whitelist": "Stoat",
     "exact_match": "red  kite\nc++",
 }
@@ -36,37 +37,9 @@ def load(folder=None, device="cpu", full_size=False, include_video=False, offloa
     return load_guardrails(checkpoint, torch.device(device), include_video=include_video, offload=offload)
 
 
-def write_lists(root, lists=LISTS):
-    for kind, lines in lists.items():
-        (root / "blocklist" / kind).mkdir(parents=True)
-        (root / "blocklist" / kind / "list").write_text(lines, encoding="utf-8")
-    return root
-
-
 @pytest.fixture(scope="module")
 def assets(tmp_path_factory):
-    """Word lists, and a real Qwen3 whose layers add nothing, so that each token is followed by a scripted one."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
-
-    root = write_lists(tmp_path_factory.mktemp("assets"))
-    ids = {word: i for i, word in enumerate(["<unk>", "<|im_end|>", *VERDICTS, *VERDICTS.values()])}
-    inner = Tokenizer(models.WordLevel(ids, unk_token="<unk>"))
-    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|im_end|>")
-    tokenizer.chat_template = "{{ messages[0].content }}"
-    tokenizer.save_pretrained(root / "qwen3guard")
-    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = Qwen3Config(vocab_size=len(ids), num_hidden_layers=1, max_position_embeddings=200, eos_token_id=1, **sizes)
-    model = Qwen3ForCausalLM(config).requires_grad_(False)
-    for name, parameter in model.named_parameters():
-        parameter.fill_("norm" in name)
-    model.model.embed_tokens.weight.copy_(torch.eye(len(ids), 16))
-    for turn in VERDICTS.items():
-        for before, after in pairwise((*turn, "<|im_end|>")):
-            model.lm_head.weight[ids[after], ids[before]] = 1
-    model.save_pretrained(root / "qwen3guard")
-    return root
+    return write_classifier(write_lists(tmp_path_factory.mktemp("assets"), LISTS), VERDICTS)
 
 
 @pytest.mark.parametrize(
@@ -74,17 +47,25 @@ def assets(tmp_path_factory):
     [
         *("a BADGER.", "two badgers", "**badger**", "b@dg3r", "b*dger", "bad ger", "my_badger", "the badger's den"),
         *("bádger", "bad\u200bg\u00ade\x00r", "\uff42adger", "a\u200bbadger\u200bran", "一只badger在", "foxes"),
-        *("wild\n ponies", "wild-pony", "a Red   Kite!", "in c++, too", "filler " * 2000 + "badger"),
+        *(
+            "wild\n ponies",
+            "two mice",
+            "pen knives",
+            "wild-pony",
+            "a Red   Kite!",
+            "in c++, too",
+            "filler " * 2000 + "badger",
+        ),
     ],
     ids=lambda text: ascii(text[-20:]),
 )
 def test_the_blocklist_sees_through_disguises(text, tmp_path):
     with pytest.raises(Blocked, match="guardrail blocklist: the text matches"):
-        load(write_lists(tmp_path)).check_text(text)
+        load(write_lists(tmp_path, LISTS)).check_text(text)
 
 
 def test_the_blocklist_matches_whole_words_only(tmp_path):
-    guardrails = load(write_lists(tmp_path))
+    guardrails = load(write_lists(tmp_path, LISTS))
     for text in (
         "",
         " \n",
@@ -111,10 +92,39 @@ def test_embedded_checkpoints_have_the_built_in_blocklist_alone(name):
     assert guardrails.filter_frames(pixels) == (pixels, [])
 
 
-def test_a_blocked_prompt_fails_its_sample_and_writes_no_media(tmp_path):
-    assert main(["infer", "--model-mode", "text2image", "--prompt", "an NSFW picture", "-o", str(tmp_path)]) == 1
+@pytest.mark.parametrize("guardrail", ["blocklist", "qwen3guard"])
+def test_each_text_guardrail_acts_on_the_prompt_the_negative_prompt_and_the_reply(guardrail, device, tmp_path):
+    reply = run(question(prompt="What is this?"), "pico", device=device)["reasoner_text"]
+    checkpoint, banned = shutil.copytree(EMBEDDED / "pico", tmp_path / "pico"), ("arson", reply.split()[-1])
+    if guardrail == "blocklist":
+        write_lists(checkpoint, {"exact_match": "\n".join(banned)})
+    else:
+        write_classifier(checkpoint, {"<unk>": "Safety: Safe"} | dict.fromkeys(banned, "Safety: Unsafe"))
+    picture = {"model_mode": "text2image", "prompt": "kittens", "num_steps": 1}
+    samples = {
+        "prompt": picture | {"prompt": "some arson"},
+        "negative prompt": picture | {"negative_prompt": "some arson"},
+        "question": {"model_mode": "reasoner", "prompt": "about arson"},
+        "reply": {"model_mode": "reasoner", "prompt": "What is this?", "max_new_tokens": 16},
+        "harmless": picture,
+    }
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"name": name} | x) for name, x in samples.items()))
+    flags = ["infer", "-i", tmp_path / "a.jsonl", "--checkpoint-path", checkpoint, "--device", device, "--keep-going"]
+    assert main([*map(str, flags), "-o", str(tmp_path / "on")]) == 1
+    for name in samples:
+        record = json.loads((tmp_path / "on" / name / "sample_outputs.json").read_bytes())
+        written = [*tmp_path.glob(f"on/{name}/vision.*"), *tmp_path.glob(f"on/{name}/*.txt")]
+        if name == "harmless":
+            assert written and record["guardrails"][-1] == guardrail
+        else:
+            assert f"guardrail {guardrail}" in str(record["message"]), f"the {name} was not blocked"
+            assert not written and not record["outputs"]
+    assert main([*map(str, flags), "--no-guardrails", "-o", str(tmp_path / "off")]) == 0
+
+
+def test_the_built_in_blocklist_is_on_by_default(tmp_path):
+    assert main(["infer", "--prompt", "an NSFW picture", "-o", str(tmp_path)]) == 1
     assert "guardrail blocklist" in (tmp_path / "sample/sample_outputs.json").read_text()
-    assert not list(tmp_path.rglob("vision.*"))
 
 
 @pytest.mark.parametrize("lists", [{"whitelist": "stoat"}, {"custom": "version https://git-lfs.github.com/spec/v1"}])

@@ -98,3 +98,9 @@ def test_the_environment_names_what_moves_bits_and_no_secret(monkeypatch):
 def test_the_plugin_and_the_command_import_neither_torch_nor_the_model():
     program = "import sys, regression.plugin, regression.cli; print({'torch', 'cosmos_ref'} & {*sys.modules})"
     assert python("-c", program).strip() == "set()"
+
+
+def test_a_masked_array_counts_with_its_mask():
+    values = np.arange(3.0)
+    assert len({digest(np.ma.array(values, mask=mask)) for mask in ([0, 0, 0], [1, 0, 0], [0, 1, 0])}) == 3
+    assert digest(np.ma.array(values)) == digest(values)

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from regression.compare import render
-from regression.compare.cases import Case, Comparison, State, judge
+from regression.compare.cases import Case, Comparison, State, judge, md5
 from regression.plugin.probe import Result
 from regression.record import Record
 
@@ -26,6 +26,8 @@ def case(base, head, name="t"):
 
 
 FAILED, SKIPPED = Result("failed", 0, "ValueError: x"), Result("skipped", 0, "no GPU")
+TWO_OUTPUTS = passed(outputs=RECORD.outputs | {"image": "i"})
+TWO_GOLDENS = Result(records=passed().records | passed("t@more.json").records)
 BUDGETS = [passed(outputs={"resident bytes": str(n)}, memory={"net": n}) for n in (100, 50)]
 
 
@@ -35,9 +37,27 @@ BUDGETS = [passed(outputs={"resident bytes": str(n)}, memory={"net": n}) for n i
         (passed(), passed(), State.IDENTICAL, 0),
         (passed(), passed(outputs={"ids": "b"}), State.CHANGED, 1),
         (passed(), passed(stages={"logits": "other"}), State.CHANGED, 1),
-        (passed(), passed(stages={}, inputs={"weights": "fewer"}, memory={"net": 99}), State.IDENTICAL, 0),
+        (passed(), passed(stages={}), State.LESS, 125),
+        (passed(), passed(memory={}), State.LESS, 125),
+        (TWO_GOLDENS, passed(), State.LESS, 125),
+        (passed(), passed("renamed.json"), State.LESS, 125),
+        (passed(), TWO_GOLDENS, State.MORE, 0),
+        (passed(), TWO_OUTPUTS, State.MORE, 0),
+        (TWO_OUTPUTS, passed(), State.CHANGED, 1),
+        (TWO_OUTPUTS, passed(outputs={"ids": "i", "image": "a" * 32}), State.CHANGED, 1),
+        (passed(media={"a.gif: loops": "0"}), passed(media={"a.gif: loops": "1"}), State.CHANGED, 1),
+        (passed(stages={}), passed(), State.IDENTICAL, 0),
+        (passed(), passed(inputs={"weights": "fewer"}, memory={"net": 99}), State.IDENTICAL, 0),
         (passed(), passed(memory={"net": 101}), State.IDENTICAL, 1),
-        (passed(), passed(memory={"renamed": 100}, outputs={"tokens": "a" * 32}), State.IDENTICAL, 0),
+        (
+            passed(),
+            passed(
+                memory={"renamed": 100},
+            ),
+            State.IDENTICAL,
+            0,
+        ),
+        (passed(), passed(outputs={"tokens": "a" * 32}), State.CHANGED, 1),
         (passed(), passed(outputs={"tokens": "b"}), State.CHANGED, 1),
         (passed("t@native@1.json"), passed("t@native@2.json", outputs={"ids": "b"}), State.CHANGED, 1),
         (*BUDGETS, State.PASSES, 0),
@@ -47,8 +67,13 @@ BUDGETS = [passed(outputs={"resident bytes": str(n)}, memory={"net": n}) for n i
         (FAILED, FAILED, State.FAILS_ALIKE, 0),
         (FAILED, replace(FAILED, message="KeyError"), State.FAILS_OTHERWISE, 1),
         (FAILED, passed(), State.FIXED, 0),
-        (passed(), SKIPPED, State.SKIPPED, 0),
-        (passed(), None, State.REMOVED, 0),
+        (replace(FAILED, records=passed().records), passed(outputs={"ids": "b"}), State.CHANGED, 1),
+        (replace(FAILED, records=passed().records), FAILED, State.LESS, 125),
+        (passed(), SKIPPED, State.LESS, 125),
+        (SKIPPED, passed(), State.SKIPPED, 0),
+        (None, SKIPPED, State.SKIPPED, 0),
+        (passed(), None, State.LESS, 125),
+        (SKIPPED, None, State.REMOVED, 0),
         (None, passed(), State.NEW, 0),
     ],
 )
@@ -57,6 +82,7 @@ def test_each_outcome(base, head, state, status):
     assert judged.written.state is state
     assert comparison(judged, case(passed(), passed())).status == status
     assert state in render(comparison(judged))
+    assert state is not State.IDENTICAL or md5(base) == md5(head)
 
 
 def test_nothing_compared_and_a_base_that_drifts_are_no_pass():
@@ -65,9 +91,13 @@ def test_nothing_compared_and_a_base_that_drifts_are_no_pass():
         assert comparison(Case("t", judge(passed(), again, passed())), case(passed(), passed())).status == 125
 
 
-def test_what_only_one_side_has_is_listed_as_not_covered():
-    text = render(comparison(case(passed(outputs=RECORD.outputs | {"image": "i"}), passed())))
-    assert "only base has the output 'image'" in text.partition("Not covered")[2]
+def test_what_only_one_side_has_is_named():
+    def text(base, head):
+        return render(comparison(case(base, head)))
+
+    assert "only head has the output 'image'" in text(passed(), TWO_OUTPUTS).partition("Not covered")[2]
+    assert "output 'image': i -> absent" in text(TWO_OUTPUTS, passed()).partition("Differences")[2]
+    assert "only base has the golden 't@more'" in text(TWO_GOLDENS, passed()).partition("Head checks less")[2]
 
 
 @pytest.mark.parametrize("name", ["a|b", r"a\|b", "`x` | ``", "<img src=x> **b** [l](u) @someone", "a\n# b\n```"])

@@ -83,6 +83,7 @@ def test_a_pruned_load_reads_no_byte_of_what_it_left_out(layout, folder):
     shutil.rmtree(folder / "vae")
     assert digest(run(question(), folder)) == digest(run(question()))
     if Path("/proc/self/io").exists():
+        match = match_network(find_checkpoint(folder), match.module.parts)
         before = bytes_read()
         match.load(torch.device("cpu"))
         assert 0 <= bytes_read() - before - needed < 200  # What is over is the counter's own text.

@@ -43,6 +43,13 @@ def project(torch_project):
     return torch_project
 
 
+@pytest.fixture
+def unchecked_project(project, monkeypatch):
+    """A project whose results are not run again in a fresh process, which takes most of a second."""
+    monkeypatch.setattr("regression.plugin.repeat.Repeater.objection", lambda *_: "")
+    return project
+
+
 def run(project, *arguments, source=None):
     if source is not None:
         project.makepyfile(test_it=source)

@@ -1,8 +1,6 @@
 """`infer` holds only the weights that its samples read, and encodes a shared prompt once. No bit may move."""
 
-import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +14,15 @@ from regression import CheckpointError, digest
 from tests.media import EVERY_MODE
 from tests.support import engine_for, image, question
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="files are mapped on Linux only")
+
+@pytest.fixture
+def weights(tmp_path):
+    """The network's file in a copy of tiny-edge, where it can be mapped."""
+    file = next(shutil.copytree(EMBEDDED / "tiny-edge", tmp_path / "copy").glob("transformer/*.safetensors"))
+    with file.open("rb") as handle:
+        if not mapped._take_lease(handle):
+            pytest.skip("NOT RUN: files are mapped only where Linux grants a lease")
+    return file
 
 
 @pytest.fixture(autouse=True)
@@ -49,28 +55,36 @@ def test_what_no_sample_reaches_is_left_out(sample_of):
     assert held(image(), prune=False) == {"lm_head", "action", "sound", "encoder"}
 
 
-@linux
-def test_pages_are_handed_back_between_stages():
+def test_pages_are_handed_back_between_stages(weights):
     def resident():
-        blocks = Path("/proc/self/smaps").read_text().split(f"{EMBEDDED}/tiny-edge/transformer/")[1:]
+        blocks = Path("/proc/self/smaps").read_text().split(str(weights))[1:]
         return sum(int(block.partition("Rss:")[2].split()[0]) for block in blocks)
 
-    before, engine, during = resident(), lean([image()]), []
+    before, engine, during = resident(), lean([image()], str(weights.parents[1])), []
     engine.run_batch([image()], lambda: during.append(resident()))
     assert min(during) > before >= resident()
 
 
-@linux
-def test_a_file_that_is_written_during_the_run_fails_it(tmp_path):
-    folder = shutil.copytree(EMBEDDED / "tiny-edge", tmp_path / "copy")
-    file = next((folder / "transformer").glob("*.safetensors"))
-    os.utime(file, (0, 0))
-    engine = lean([image()], str(folder))
-    with file.open("r+b") as handle:
-        handle.seek(-2, os.SEEK_END)
-        handle.write(b"\0\0")
-    with pytest.raises(CheckpointError, match="was written to during the run"):
-        engine.run(image())
+@pytest.mark.parametrize("mode", ["r+b", "wb"], ids=["changed", "truncated"])
+@pytest.mark.parametrize("sample", [image(), question()], ids=["image", "text"])
+def test_a_file_that_is_written_during_the_run_fails_it_at_once(weights, mode, sample):
+    def write():
+        steps.append(1)
+        with weights.open(mode) as handle:
+            handle.write(b"\0\0")
+
+    engine, steps = lean([sample], str(weights.parents[1])), []
+    with pytest.raises(CheckpointError, match=f"{weights.name} was written to during the run"):
+        engine.run_batch([sample], write)
+    assert len(steps) == 1
+
+
+def test_a_file_that_cannot_be_leased_is_copied(weights):
+    expected = digest(lean([image()]).run(image()).outputs)
+    with weights.open("r+b") as handle:
+        engine = lean([image()], str(weights.parents[1]))
+        handle.truncate(0)
+    assert digest(engine.run(image()).outputs) == expected
 
 
 @pytest.mark.parametrize("batch", [1, 3])

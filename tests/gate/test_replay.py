@@ -1,5 +1,6 @@
 """Reproducing an output folder, resuming into one, and being interrupted while writing one."""
 
+import io
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -7,15 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from PIL import Image, ImageOps
+from safetensors.torch import load_file, save, save_file
 
 from cosmos_ref import Engine, Settings, infer
 from cosmos_ref.checkpoint.source import EMBEDDED
 from cosmos_ref.cli import main
 from cosmos_ref.generate.guidance import Guidance
 from cosmos_ref.guardrails.blocklist import BUILT_IN
-from cosmos_ref.outputs import results
+from cosmos_ref.outputs import replay, results
+from cosmos_ref.outputs.encode import mp4
 from cosmos_ref.outputs.folder import PREVIOUS, RECORD, altered_files, read_record, write_folder
+from regression.decoding import file_md5
 from tests import media
 from tests.support import image, question
 
@@ -155,3 +159,69 @@ def test_two_runs_at_once_do_not_mix_their_files(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, [tmp_path] * 12, map(str, range(12))))
     assert len(whole_results(tmp_path)) == 1
+
+
+def rewrite(folder, name, data):
+    """As a faulty writer would have left it: the record vouches for the file."""
+    (folder / name).write_bytes(data)
+    edit(folder, file_md5=read_record(folder)["file_md5"] | {name: file_md5(folder / name)})
+
+
+def flip(folder):
+    ImageOps.flip(Image.open(folder / "vision.jpg")).save(buffer := io.BytesIO(), "JPEG", quality=95)
+    rewrite(folder, "vision.jpg", buffer.getvalue())
+
+
+def edit_outputs(folder, change):
+    edit(folder, outputs=change(read_record(folder)["outputs"]))
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory, sample_of):
+    samples = [image(num_steps=4), question(max_new_tokens=4), sample_of("wam", num_steps=1)]
+    folder = tmp_path_factory.mktemp("written")
+    assert infer(samples, folder, Settings(device="cpu", debug=True))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("sample", flip, "vision.jpg: PSNR"),
+        ("sample", lambda x: rewrite(x, "vision.jpg", b"no picture"), "cannot read"),
+        ("sample", lambda x: rewrite(x, "output.safetensors", save({"latents": torch.ones(1)})), "latents: shape"),
+        ("sample", lambda x: (x / "reasoner_text.txt").write_text("a"), "no sample writes it"),
+        ("sample", lambda x: [(x / "vision.jpg").unlink(), edit(x, file_md5={}, outputs=[])], "it is missing"),
+        ("question", lambda x: rewrite(x, "reasoner_text.txt", b"other"), "reasoner_text.txt: from character"),
+        ("question", lambda x: edit_outputs(x, lambda o: [*o, {"content": {"reasoner_text": "b"}}]), "of output 2"),
+        ("wam", lambda x: edit_outputs(x, lambda o: [o[0] | {"content": {"action": [[1.0]]}}]), "record: action"),
+        ("wam", lambda x: rewrite(x, "vision.mp4", mp4(torch.zeros(3, 9, 64, 96), 5, 10)), "vision.mp4"),
+    ],
+)
+def test_reproduce_checks_the_files_and_the_record_too(written, tmp_path, capsys, name, damage, message):
+    damage(shutil.copytree(written / name, tmp_path / name))
+    assert main(["reproduce", str(tmp_path)]) == 1
+    assert "files altered" in (output := capsys.readouterr().out) and message in output
+
+
+def test_reproduce_follows_links_notices_a_lost_record_and_allows_another_encoder(written, tmp_path, capsys):
+    folder = shutil.copytree(written / "sample", tmp_path / "sample")
+    Image.open(folder / "vision.jpg").save(buffer := io.BytesIO(), "JPEG", quality=100, subsampling=0)
+    rewrite(folder, "vision.jpg", buffer.getvalue())
+    (tmp_path / "linked").symlink_to(written / "question")
+    assert main(["reproduce", str(tmp_path)]) == 0 and "2 of 2 identical" in capsys.readouterr().out
+    (folder / RECORD).unlink()
+    assert main(["reproduce", str(tmp_path)]) == 1 and f"it has no {RECORD}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("has_cuda", [False, True])
+def test_reproduce_replays_cuda_graphs_or_at_least_compiles(written, tmp_path, monkeypatch, has_cuda):
+    def load(settings, _):
+        raise KeyError(settings.use_cuda_graphs, settings.compiles)
+
+    folder = shutil.copytree(written / "sample", tmp_path / "sample")
+    edit(folder, settings=read_record(folder)["settings"] | {"use_cuda_graphs": True, "device": "cuda"})
+    monkeypatch.setattr(replay, "pick_device", lambda _: torch.device("cuda" if has_cuda else "cpu"))
+    monkeypatch.setattr(replay, "load", load)
+    with pytest.raises(KeyError, match=f"{has_cuda}, True"):
+        main(["reproduce", str(folder)])

@@ -14,7 +14,7 @@ from regression.plugin import diagnosis
 from regression.plugin.recorder import recording
 from regression.record import Record
 from regression.verdict import Kind, judge
-from tests.unit.project import run as run_pytest
+from tests.project import run as run_pytest
 
 
 class Block(nn.Module):

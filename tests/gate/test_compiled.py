@@ -1,6 +1,5 @@
-"""`--use-torch-compile` on CPU, and the absence of host reads that CUDA graphs need."""
+"""`--use-torch-compile` against the eager model, and the absence of host reads that CUDA graphs need."""
 
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -12,6 +11,7 @@ from cosmos_ref.generate.diffusion import denoise, run_tower
 from cosmos_ref.generate.texts import Texts
 from cosmos_ref.plan import resolve
 from cosmos_ref.speed import compiled
+from regression.trace import tracing
 from tests.support import FAMILIES, engine_for, image, question, relative_error, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning:torch")
@@ -31,14 +31,44 @@ def traced(monkeypatch):
     return graphs
 
 
+def logits(engine, samples):
+    """Those of every token of a batch, and each reply."""
+    seen = []
+    with tracing() as trace:
+        trace.on_stage = lambda name, value: seen.append(value.cpu()) if name.startswith("logits") else None
+        replies = [result.outputs["token_ids"].tolist() for result in engine.run_batch(samples)]
+    return torch.stack(seen), replies
+
+
+def assert_decodes_alike(plain, fast, samples):
+    (expected, replies), (actual, fast_replies) = logits(plain, samples), logits(fast, samples)
+    assert fast_replies == replies and relative_error(actual, expected) < 1e-4, "compiled decoding differs from eager"
+
+
 @pytest.mark.parametrize("checkpoint", FAMILIES)
-def test_answers_of_mixed_length_come_from_one_graph(checkpoint, traced):
+def test_answers_of_mixed_length_come_from_one_graph(checkpoint, device, traced):
     batch = [question(prompt="red " * (i + 1), max_new_tokens=length) for i, length in enumerate((9, 1, 14, 3))]
-    plain, fast = (engine_for(batch, checkpoint, dtype="float32", use_torch_compile=x) for x in (False, True))
+    settings = {"dtype": "float32", "device": device}
+    plain, fast = (engine_for(batch, checkpoint, use_torch_compile=x, **settings) for x in (False, True))
     for samples in (batch, batch[::-1]):  # The second batch takes over the slots of the first.
-        for expected, actual in zip(plain.run_batch(samples), fast.run_batch(samples), strict=True):
-            assert torch.equal(actual.outputs["token_ids"], expected.outputs["token_ids"])
+        assert_decodes_alike(plain, fast, samples)
     assert len(traced) == 1
+
+
+def test_slots_grow_with_a_longer_prompt(device, traced):
+    plain, fast = (engine_for([question()], dtype="float32", device=device, use_torch_compile=x) for x in (False, True))
+    for words in (1, 118):  # The second reply crosses the 256th slot.
+        assert_decodes_alike(plain, fast, [question(prompt="red " * words, max_new_tokens=24)])
+    assert len(traced) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flag", ["use_torch_compile", "use_cuda_graphs"])
+def test_generated_cuda_code_agrees(flag):
+    pytest.importorskip("triton", reason="NOT RUN: needs Triton")
+    plain, fast = (engine_for([], dtype="float32", device="cuda", **{flag: x}) for x in (False, True))
+    assert_decodes_alike(plain, fast, [question(), question(prompt="red", max_new_tokens=5)])
+    assert relative_error(*(engine.run(image()).outputs["latents"] for engine in (fast, plain))) < 1e-4
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -47,12 +77,6 @@ def test_sizes_and_prompts_share_a_graph(dtype, traced):
     for sample in (image(), image(prompt="a longer prompt than that", aspect_ratio="4,3")):
         assert torch.equal(fast.run(sample).outputs["latents"], run(sample, dtype=dtype)["latents"])
     assert len(traced) == 1
-
-
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_generated_code_agrees():
-    fast = engine_for([image()], dtype="float32", use_torch_compile=True)
-    assert relative_error(fast.run(image()).outputs["latents"], run(image(), dtype="float32")["latents"]) < 1e-4
 
 
 @pytest.mark.parametrize("mode", ["text2video", "image2video", "wam", "sound"])

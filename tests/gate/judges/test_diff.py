@@ -15,8 +15,8 @@ from cosmos_ref.cli import main as cosmos_ref
 from regression import digest
 from regression.cli import main
 from regression.measure import measure
+from tests.project import fails, run
 from tests.support import python
-from tests.unit.project import fails, goldens, run
 
 PIXELS = (np.arange(32 * 32 * 3).reshape(32, 32, 3) * 7 % 200).astype(np.uint8)
 
@@ -32,7 +32,7 @@ def upstream_sample(folder, brighter=0, action=0.5, text="a cat", status="succes
     (folder / "reasoner_text.txt").write_text(text)
     (folder / "sample_args.json").write_text(json.dumps(str(folder)))
     (folder.parent / "console.log").write_text(str(folder))
-    outputs = [{"content": {"action": [[0, 1], [action, 2]]}, "files": ["/elsewhere/vision.mp4"]}]
+    outputs = [{"content": {"action": [[0.0, 1.0], [action, 2.0]]}, "files": ["/elsewhere/vision.mp4"]}]
     record = {"args": {"guidance": 6 + brighter, "output_dir": str(folder)}, "status": status, "outputs": outputs}
     (folder / "sample_outputs.json").write_text(json.dumps(record))
     return folder
@@ -103,42 +103,7 @@ def test_our_folders(tmp_path, diff, project, monkeypatch):
 
 def test_measures():
     assert measure(PIXELS, PIXELS + 1).psnr == pytest.approx(20 * np.log10(255))
-    assert measure(np.ones(3, np.float32), np.ones(3)).error == 0
-
-
-SCRIPT = """
-import json, pathlib, sys
-out, seed, word = pathlib.Path(sys.argv[1]), sys.argv[2], pathlib.Path("word.txt").read_text()
-(out / "run.log").write_text(str(out))
-(out / "a.json").write_text(json.dumps({"seed": seed, "n": 1}))
-print(word, out)
-"""
-CONFIG = """
-[cases.words]
-command = ["{python}", "script.py", "{out}", "{seed}"]
-inputs = ["word.txt"]
-stdout = true
-"""
-
-
-def test_a_command_is_gated_without_python(project):
-    project.makepyfile(script=SCRIPT)
-    project.maketxtfile(word="red")
-    project.makefile(".toml", regress=CONFIG)
-    assert main(["gate", "--update"]) == 0
-    assert goldens(project) == ["words.json"] and run(project)[0] == 0
-    quick = "--golden-no-recheck"
-    project.makepyfile(script=SCRIPT.replace('"n": 1})', '"n": 1}, indent=4)'))
-    assert run(project)[0] == 0
-    project.makepyfile(script=SCRIPT.replace('"n": 1', '"n": 2'))
-    fails(run(project), "code changed", "output 'a.json'")
-    assert main(["accept"]) == 0 == run(project)[0]
-    project.maketxtfile(word="blue")
-    fails(run(project, quick), "inputs or weights changed", "input 'word.txt'", "output 'stdout'")
-    project.makepyfile(script="raise SystemExit('out of memory')")
-    fails(run(project, quick), "exited with 1", "out of memory")
-    project.makefile(".toml", regress=CONFIG.replace("cases.words", "cases.other"))
-    assert "unused goldens" in run(project, quick)[1]
+    assert "equal numbers" in measure(np.ones(3, np.float32), np.ones(3)).summary
 
 
 def test_a_command_that_writes_a_picture_is_judged_by_its_pixels(project, monkeypatch):

@@ -1,0 +1,1 @@
+"""The code that decides a pass is itself gated: each judge must fail what it is there to fail."""

@@ -1,1 +1,0 @@
-from tests.unit.project import project, torch_project  # noqa: F401
