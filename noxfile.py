@@ -41,7 +41,7 @@ def _pytest(session: nox.Session, default: str, *options: str) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Every test but the gate. `-- --download` adds those that need real models."""
-    _pytest(session, "tests/distributed tests/unit tests/parity tests/portable tests/models")
+    _pytest(session, "tests/distributed tests/regression tests/cosmos_ref tests/repository tests/parity tests/models")
 
 
 @nox.session
@@ -83,35 +83,35 @@ def compare(session: nox.Session) -> None:
 @nox.session
 def faults(session: nox.Session) -> None:
     """Plant faults and harmless changes, and count what the gate makes of them."""
-    _python(session, "-m", "tests.tools.faults", *session.posargs)
+    _python(session, "-m", "tools.faults", *session.posargs)
 
 
 @nox.session
 def mutants(session: nox.Session) -> None:
     """Draw 100 mutants at random, and count those that the gate and the tests catch: `-- --seed N`."""
     _python(session, "-m", "pip", "install", "cosmic-ray>=8.4", silent=True)  # Nothing else needs it.
-    _python(session, "-m", "tests.tools.mutants", *session.posargs)
+    _python(session, "-m", "tools.mutants", *session.posargs)
 
 
 @nox.session
 def portability(session: nox.Session) -> None:
     """The portable goldens on other instruction sets, thread counts, emulated CPUs and torch versions."""
-    _python(session, "-m", "tests.tools.portability", *session.posargs)
+    _python(session, "-m", "tools.portability", *session.posargs)
 
 
 @nox.session
 def bench(session: nox.Session) -> None:
     """Speed and memory at Edge size, beside diffusers and transformers. `-- --help` lists the sections."""
-    _python(session, "-m", "tests.tools.bench", *session.posargs)
+    _python(session, "-m", "benchmarks", *session.posargs)
 
 
 @nox.session
 def bench_portable(session: nox.Session) -> None:
     """The time that portable arithmetic takes against stock float32."""
-    _python(session, "-m", "tests.tools.bench_portable", *session.posargs)
+    _python(session, "-m", "benchmarks.portable_speed", *session.posargs)
 
 
 @nox.session
 def bench_memory(session: nox.Session) -> None:
     """The memory that portable arithmetic takes on long sequences, on video and at Edge size."""
-    _python(session, "-m", "tests.tools.bench_memory", *session.posargs)
+    _python(session, "-m", "benchmarks.portable_memory", *session.posargs)

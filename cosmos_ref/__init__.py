@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import infer, load
-    from .engine import Engine, Result
     from .errors import InputError
+    from .outputs.results import Result
+    from .runtime.engine import Engine
     from .samples.files import load_samples
     from .samples.schema import Sample
     from .settings import Settings
 
 __all__ = ["Engine", "InputError", "Result", "Sample", "Settings", "infer", "load", "load_samples"]
-_HOMES = ("errors", "samples.files", "settings", "engine", "api")
+_HOMES = ("errors", "samples.files", "settings", "outputs.results", "runtime.engine", "api")
 
 
 def __getattr__(name: str) -> Any:

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from .checkpoint.source import find_checkpoint
-from .engine import Engine, pick_device
 from .errors import InputError
 from .outputs.protect import check_inputs_survive
 from .outputs.results import write_skip
 from .parallel.ranks import gather, process_group, world_size
 from .parts import DESCRIPTIONS
-from .plan import Plan, make_plan, with_seeds
-from .runner import Runner, log_files
+from .plan import Plan, plan_run
+from .runtime.device import pick_device
+from .runtime.engine import Engine
+from .runtime.runner import Runner, log_files
 from .samples.download import with_local_media
 from .samples.files import Invalid, check_names
 from .samples.schema import Sample
@@ -26,14 +26,9 @@ from .settings import Settings
 log = logging.getLogger("cosmos_ref")
 
 
-def _plan(samples: Sequence[Sample], settings: Settings, ranks: int = 1) -> Plan:
-    checkpoint = find_checkpoint(settings.checkpoint_path, settings.config_file)
-    return make_plan(with_seeds(samples), settings, checkpoint, ranks)
-
-
 def load(settings: Settings | None = None, samples: Sequence[Sample] = ()) -> Engine:
     """A model in this process alone. Given the `samples` to come, it leaves out what they do not need."""
-    return Engine(_plan(samples, settings or Settings()))
+    return Engine(plan_run(samples, settings or Settings()))
 
 
 def infer(
@@ -49,7 +44,7 @@ def infer(
     output_dir = Path(output_dir).expanduser()
     names = [sample.name for sample in samples] + [invalid.name for invalid in skipped]
     check_names((name, f"index {index}") for index, name in enumerate(names))
-    plan = _plan(samples, settings or Settings(), world_size())
+    plan = plan_run(samples, settings or Settings(), world_size())
     skipped = [*skipped, *plan.skipped]
     if not plan.samples:
         raise InputError("\n".join(["there is no sample to run", *(invalid.message for invalid in skipped)]))
@@ -65,7 +60,7 @@ def infer(
             plan = replace(plan, samples=tuple(gather(local, world)[0]))
             if is_first:
                 _announce(plan)
-            engine = Engine(plan, lean=True)
+            engine = Engine(plan, prune_to_samples=True)
             for invalid in skipped if is_first else ():
                 log.warning("skipped %s", invalid.message)
                 write_skip(output_dir / invalid.name, invalid.message)

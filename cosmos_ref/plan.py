@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from .checkpoint.source import Checkpoint, read_config
+from .checkpoint.source import DEFAULTS_FILE, Checkpoint, find_checkpoint, read_config
 from .errors import InputError, explain
 from .parallel.dims import ParallelDims
 from .parts import Parts, is_reasoner_only, reasoner_only_overrides, why_absent
@@ -21,7 +21,6 @@ from .samples.schema import ACTION_MODES, VIDEO_MODES, Sample
 from .samples.sizes import FRAMES_PER_LATENT
 from .settings import Settings
 
-DEFAULTS_FILE = "sample_defaults.json"
 EDGE_FRAMES = 121
 PIXELS_PER_TOKEN = 32
 
@@ -52,7 +51,7 @@ class Plan:
                 folder = Path(sample.name, str(i) if sample.num_outputs > 1 else "")
                 yield Job(folder, sample.model_copy(update={"seed": sample.seed + i, "num_outputs": 1}))
 
-    def idle(self) -> dict[str, list[str]]:
+    def unused_modules(self) -> dict[str, list[str]]:
         """For the network and the VAE, the submodules that are built but that none of the samples reaches."""
         requests = [sample for sample in self.samples if sample.model_mode != "reasoner"]
         needed = {
@@ -192,3 +191,9 @@ def make_plan(samples: Sequence[Sample], settings: Settings, checkpoint: Checkpo
         settings = settings.model_copy(update={"use_batched_cfg": False})
         warnings.append("--use-batched-cfg is off, because CFG parallelism is on; --cfgp-size 1 turns that off instead")
     return Plan(settings, checkpoint, tuple(resolved), parts, dims, tuple(skipped), tuple(warnings))
+
+
+def plan_run(samples: Sequence[Sample], settings: Settings, world_size: int = 1) -> Plan:
+    """Find the checkpoint, draw the missing seeds, and make the plan."""
+    checkpoint = find_checkpoint(settings.checkpoint_path, settings.config_file)
+    return make_plan(with_seeds(samples), settings, checkpoint, world_size)

@@ -3,8 +3,8 @@
 import dataclasses
 import hashlib
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -50,13 +50,11 @@ def is_module(value: object) -> bool:
     return _is(value, "torch.nn", "Module")
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+def unobserved() -> AbstractContextManager[None]:
     """Hide our own bookkeeping from torch modes, which would slow it down or count it. Not for tensor subclasses."""
-    import torch
+    from ._internal.torch_compat import no_modes
 
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
-        yield
+    return no_modes()
 
 
 def tensor_bytes(x: "Tensor") -> Any:

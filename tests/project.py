@@ -46,7 +46,7 @@ def project(torch_project):
 @pytest.fixture
 def unchecked_project(project, monkeypatch):
     """A project whose results are not run again in a fresh process, which takes most of a second."""
-    monkeypatch.setattr("regression.plugin.repeat.Repeater.objection", lambda *_: "")
+    monkeypatch.setattr("regression.rerun.repeat.Repeater.check", lambda *_: None)
     return project
 
 

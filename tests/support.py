@@ -29,8 +29,8 @@ def question(**fields):
 
 def engine_for(samples, checkpoint="tiny-edge", **settings):
     from cosmos_ref.checkpoint.source import find_checkpoint
-    from cosmos_ref.engine import Engine
     from cosmos_ref.plan import make_plan
+    from cosmos_ref.runtime.engine import Engine
     from cosmos_ref.settings import Settings
 
     chosen = Settings(checkpoint_path=checkpoint, **{"device": "cpu"} | settings)
@@ -43,18 +43,18 @@ def run(sample, checkpoint="tiny-edge", **settings):
 
 def solve(sampler, velocity):
     """Drive a sampler with a velocity function of (x, timestep)."""
-    from cosmos_ref.generate.batching import together
+    from cosmos_ref.generate.batching import run_batched
 
-    return together([sampler], lambda asks: [velocity(*ask) for ask in asks])[0]
+    return run_batched([sampler], lambda asks: [velocity(*ask) for ask in asks])[0]
 
 
 def decoded(model, sample, prompt, eos=-1):
     from cosmos_ref.generate import reasoner
-    from cosmos_ref.generate.batching import together
+    from cosmos_ref.generate.batching import run_batched
 
-    return together([reasoner.decode(model, sample, prompt, {eos}, int)], lambda asks: reasoner.run_tower(model, asks))[
-        0
-    ]
+    return run_batched(
+        [reasoner.decode(model, sample, prompt, {eos}, int)], lambda asks: reasoner.decode_step(model, asks)
+    )[0]
 
 
 def relative_error(actual, expected):

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from safetensors.torch import save_file
 from torch import Tensor
 
-from regression.files import partial_name
+from regression._internal.files import partial_name
 
 from ..errors import InputError, PrunedError
 from ..model.network import Cosmos3

@@ -17,6 +17,7 @@ from regression.checkpoint.tensors import read_tensor
 from ..errors import InputError
 from ..model.config import ModelConfig
 from ..model.network import Cosmos3
+from ..model.pruned import prune_unused
 from ..model.vae import Vae
 from ..parts import DESCRIPTIONS, Parts
 from .mapped import MappedFiles
@@ -50,13 +51,15 @@ class Match(Generic[Module]):
             return torch.zeros_like(like, device="cpu")
         return read_tensor(self.contents.entries[name]).to(like.dtype)
 
-    def load(self, device: torch.device, files: MappedFiles | None = None, idle: Sequence[str] = ()) -> dict[str, str]:
+    def load(
+        self, device: torch.device, files: MappedFiles | None = None, unused_modules: Sequence[str] = ()
+    ) -> dict[str, str]:
         """Fill the module. Returns the digest of each live key's tensor.
 
-        Submodules named in `idle` become None. Their digests are still taken, so the checkpoint keeps one identity.
+        The `unused_modules` are pruned. Their digests are still taken, so the checkpoint keeps one identity.
         """
         self.check()
-        wanted, dropped = self.module.state_dict(), tuple(f"{name}." for name in idle)
+        wanted, dropped = self.module.state_dict(), tuple(f"{name}." for name in unused_modules)
 
         def read(key: str) -> tuple[Tensor, str]:
             entry = self.contents.entries.get(self.names[key])
@@ -70,9 +73,8 @@ class Match(Generic[Module]):
             loaded = dict(zip(wanted, pool.map(read, wanted), strict=True))
         self.contents.check_unchanged()
         self.module.load_state_dict({key: tensor for key, (tensor, _) in loaded.items()}, assign=True)
-        for name in idle:
-            parent, _, child = name.rpartition(".")
-            setattr(self.module.get_submodule(parent), child, None)
+        for name in unused_modules:
+            prune_unused(self.module, name)
         self.module.requires_grad_(False).eval()
         return {key: md5 for key, (_, md5) in loaded.items()}
 
@@ -170,7 +172,7 @@ def match_vae(checkpoint: Checkpoint, dtype: str = "auto") -> Match[Vae]:
     return match_module(vae, contents, names, [], cast=dtype != "auto")
 
 
-def identity(digests: dict[str, str]) -> dict[str, str]:
+def digests_by_part(digests: dict[str, str]) -> dict[str, str]:
     """One digest for each part, taken over upstream's key names so that renaming a live module does not move it."""
     parts: dict[str, dict[str, str]] = defaultdict(dict)
     for key, md5 in digests.items():

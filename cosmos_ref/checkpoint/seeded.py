@@ -16,10 +16,9 @@ from ..model.network import Cosmos3
 from ..model.sound import SoundTokenizer
 from ..model.tokenizer import Tokenizer
 from ..model.vae import Vae
-from ..plan import DEFAULTS_FILE
 from ..samples.schema import VIDEO_MODES
 from .export import UNIPC, export_transformer, pipeline_index, write_json
-from .source import EMBEDDED, SCHEDULER_CONFIG
+from .source import DEFAULTS_FILE, EMBEDDED, SCHEDULER_CONFIG
 
 SPECIAL_TOKENS = [
     "<|endoftext|>",

@@ -11,11 +11,12 @@ from pydantic import ValidationError
 from regression.checkpoint import Contents, read_contents
 
 from ..errors import InputError, explain
+from ..io import parse, read_text
 from ..model.config import EDGE, NANO, SUPER, ModelConfig
-from ..samples.text import parse, read_text
 
 EMBEDDED = Path(__file__).with_name("embedded")
 DEFAULT = "pico"
+DEFAULTS_FILE = "sample_defaults.json"
 NETWORK_CONFIG, SCHEDULER_CONFIG = "transformer/config.json", "scheduler/scheduler_config.json"
 
 

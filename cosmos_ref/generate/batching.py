@@ -8,7 +8,7 @@ Answer = TypeVar("Answer")
 Outcome = TypeVar("Outcome")
 
 
-def together(
+def run_batched(
     jobs: Sequence[Generator[Ask, Answer, Outcome]],
     serve: Callable[[list[Ask]], Sequence[Answer]],
     started: Callable[[], object] = lambda: None,

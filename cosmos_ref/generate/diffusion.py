@@ -16,7 +16,7 @@ from . import fixed_step, unipc
 from .cache import DiffusionCache, indicator
 from .guidance import Guidance
 from .packing import Item, positions_of
-from .texts import Texts
+from .prompt_cache import PromptKVCache
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def velocity(model: Cosmos3, items: Sequence[Item], hidden: Tensor) -> Tensor:
     """One flat float32 vector from the tower's output. It is zero wherever the latent is given."""
     parts = []
     for item, x in zip(items, hidden.split([item.length for item in items]), strict=True):
-        latent = item.to_latent(getattr(model, item.modality).read(x, item.domain)).float()
+        latent = item.to_latent(getattr(model, item.modality).project_out(x, item.domain)).float()
         parts.append(torch.where(item.noisy, latent, 0).flatten())
     return torch.cat(parts)
 
@@ -84,7 +84,7 @@ def denoise(
     model: Cosmos3,
     sample: Sample,
     prompts: Sequence[Sequence[int]],
-    texts: Texts,
+    prompt_cache: PromptKVCache,
     items: Sequence[Item],
     on_step: Callable[[], object],
     fixed_sigmas: Sequence[float] | None = None,
@@ -110,7 +110,7 @@ def denoise(
 
     branches = []
     for ids in prompts[: 2 if any(map(guidance.applies, schedule.timesteps)) else 1]:
-        text = texts(ids)
+        text = prompt_cache(ids)
         stage("text keys and values", (text.keys, text.values))
         branches.append(Branch(text, model.rope(positions_of(items, model.config, len(ids), sample.fps))))
     watched = [i for i, item in enumerate(items) if item.modality == "vision" and len(set(item.clean)) < item.grid[0]]

@@ -11,7 +11,7 @@ from regression import stage
 
 from ..checkpoint.source import Checkpoint
 from ..errors import InputError, configuring
-from ..model.encoder import Processor, Sight
+from ..model.encoder import Processor, VisionInputs
 from ..model.tokenizer import Tokenizer
 from ..samples.actions import DOMAINS, read_actions
 from ..samples.media import read_frames, read_sound, sample_frames
@@ -29,7 +29,7 @@ class Prompt:
     """The reasoner's prompt, or those of the two guidance branches."""
     canvas: Canvas | None = None
     actions: list[list[float]] | None = None
-    sight: Sight | None = None
+    vision_inputs: VisionInputs | None = None
 
 
 class Prompter:
@@ -59,9 +59,9 @@ class Prompter:
             return Prompt([self.tokenizer.chat(sample.prompt)])
         frames, fps = sample_frames(path, sample.video_fps) if kind_of(path) == "video" else (read_frames(path), None)
         mark("media", frames)
-        ids, sight = self.processor(sample.prompt, frames, fps)
-        mark("vision input", (sight.patches, sight.grid))
-        return Prompt([ids], sight=sight)
+        ids, vision_inputs = self.processor(sample.prompt, frames, fps)
+        mark("vision input", (vision_inputs.patches, vision_inputs.grid))
+        return Prompt([ids], vision_inputs=vision_inputs)
 
     def _request(self, sample: Sample) -> Prompt:
         canvas, actions = canvas_of(sample), None

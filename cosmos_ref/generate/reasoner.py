@@ -8,8 +8,8 @@ from torch import Tensor
 
 from regression import stage
 
-from ..model.attention import DecodeCache
-from ..model.encoder import Sight, VisionEncoder
+from ..model.attention import KVCache
+from ..model.encoder import VisionEncoder, VisionInputs
 from ..model.network import Cosmos3
 from ..model.rope import text_positions
 from ..samples.schema import Sample
@@ -44,32 +44,34 @@ def probabilities(logits: Tensor, sample: Sample) -> Tensor:
     return logits.softmax(-1)
 
 
-def prompt_positions(ids: Sequence[int], sight: Sight | None) -> Tensor:
+def prompt_positions(ids: Sequence[int], vision_inputs: VisionInputs | None) -> Tensor:
     """float32 [tokens, 3]. Text counts up on all axes; each frame is a grid that starts where the text stands."""
-    if sight is None:
+    if vision_inputs is None:
         return text_positions(len(ids))
-    rows, columns = (side // sight.merge for side in sight.grid[0, 1:].tolist())
+    rows, columns = (side // vision_inputs.merge for side in vision_inputs.grid[0, 1:].tolist())
     grid = torch.cartesian_prod(*(torch.arange(count, dtype=torch.float32) for count in (1, rows, columns)))
     parts, start = [], 0
-    for is_frame, run in groupby(ids, sight.pad.__eq__):
+    for is_frame, run in groupby(ids, vision_inputs.pad.__eq__):
         parts.append((grid if is_frame else text_positions(len([*run]))) + start)
         start = int(parts[-1].max()) + 1
     return torch.cat(parts)
 
 
-def _embed(model: Cosmos3, ids: Tensor, seen: tuple[Sight, VisionEncoder] | None) -> tuple[Tensor, list[Tensor]]:
+def _embed(
+    model: Cosmos3, ids: Tensor, vision: tuple[VisionInputs, VisionEncoder] | None
+) -> tuple[Tensor, list[Tensor]]:
     x = model.embed_tokens(ids)
-    if seen is None:
+    if vision is None:
         return x, []
-    sight, encoder = seen
-    features, deeper = encoder(sight.patches, sight.grid)
+    vision_inputs, encoder = vision
+    features, deeper = encoder(vision_inputs.patches, vision_inputs.grid)
     stage("vision features", (features, deeper))
-    places = (ids == sight.pad)[:, None]
-    additions = [torch.zeros_like(x).masked_scatter(places, extra.to(x.dtype)) for extra in deeper]
-    return x.masked_scatter(places, features.to(x.dtype)), additions
+    places = (ids == vision_inputs.pad)[:, None]
+    deepstack_features = [torch.zeros_like(x).masked_scatter(places, extra.to(x.dtype)) for extra in deeper]
+    return x.masked_scatter(places, features.to(x.dtype)), deepstack_features
 
 
-def run_tower(model: Cosmos3, asks: Sequence[tuple[Tensor, DecodeCache]]) -> Sequence[Tensor]:
+def decode_step(model: Cosmos3, asks: Sequence[tuple[Tensor, KVCache]]) -> Sequence[Tensor]:
     """The next logits of each sequence, from one forward."""
     return model.next_logits(torch.cat([token for token, _ in asks]), [cache for _, cache in asks]).unbind()
 
@@ -80,16 +82,16 @@ def decode(
     prompt: Sequence[int],
     stop_ids: Container[int],
     on_token: Callable[[], object],
-    seen: tuple[Sight, VisionEncoder] | None = None,
-) -> Generator[tuple[Tensor, DecodeCache], Tensor, list[int]]:
+    vision: tuple[VisionInputs, VisionEncoder] | None = None,
+) -> Generator[tuple[Tensor, KVCache], Tensor, list[int]]:
     """The new tokens, the last of which is one of `stop_ids` if the reply ended by itself."""
     assert sample.seed is not None
     device = model.embed_tokens.weight.device
     generator = torch.Generator(device).manual_seed(sample.seed)
-    positions = prompt_positions(prompt, seen[0] if seen else None)
-    cache = DecodeCache(model.rope(torch.cat((positions, text_positions(sample.max_new_tokens) + positions.max() + 1))))
-    embedded, additions = _embed(model, torch.tensor(prompt, device=device), seen)
-    logits = model.read_prompt(embedded, cache, additions)
+    positions = prompt_positions(prompt, vision[0] if vision else None)
+    cache = KVCache(model.rope(torch.cat((positions, text_positions(sample.max_new_tokens) + positions.max() + 1))))
+    embedded, deepstack_features = _embed(model, torch.tensor(prompt, device=device), vision)
+    logits = model.prefill(embedded, cache, deepstack_features)
     output: list[int] = []
     while True:
         stage("logits", logits)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..checkpoint.source import Checkpoint, download
 from ..errors import InputError
 from ..model.pruned import Pruned
+from ..parts import why_absent
 from .blocklist import BUILT_IN, Blocklist
 from .face_blur import FaceBlur
 from .qwen3guard import Qwen3Guard
@@ -87,7 +88,7 @@ def load_guardrails(checkpoint: Checkpoint, device: torch.device, *, include_vid
         if include_video and (folder := _assets(checkpoint, blur_folder)):
             face_blur = FaceBlur(folder / blur_file, device, offload)
         elif checkpoint.is_full_size or _held(checkpoint, blur_folder):
-            face_blur = Pruned("include_video")
+            face_blur = Pruned(why_absent("include_video"))
     except (InputError, OSError) as error:
         raise InputError(
             f"a guardrail of {checkpoint.name} cannot load; pass --no-guardrails to run without any\n{error}"

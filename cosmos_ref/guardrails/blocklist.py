@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import InputError
-from ..samples.text import read_text
+from ..io import read_text
 
 BUILT_IN = Path(__file__).with_name("words")
 # What each character may stand for besides itself.

@@ -17,7 +17,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     return F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=causal, enable_gqa=True)[0]
 
 
-class DecodeCache:
+class KVCache:
     """Causal attention for the reasoner: the whole prompt in the first forward, then one token in each."""
 
     def __init__(self, rope: Rope) -> None:
@@ -90,7 +90,7 @@ class Branch:
 class JointAttention:
     """Sequences that lie end to end, each attending to its own. Nothing is padded, so they may differ in length."""
 
-    branches: Sequence[Branch | DecodeCache]
+    branches: Sequence[Branch | KVCache]
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if len(self.branches) == 1:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._compat import model_from_config
 from ..errors import InputError
 from .tokenizer import Tokenizer
 
@@ -27,12 +28,12 @@ class VisionEncoder(nn.Module):
 
             wanted = {name: config[name] for name in ("text_config", "projector_hidden_size") if name in config}
             whole = edge.Cosmos3EdgeConfig(vision_config=sizes, **wanted)
-            self.visual = edge.Cosmos3EdgeVisionModel._from_config(whole.vision_config)
+            self.visual = model_from_config(edge.Cosmos3EdgeVisionModel, whole.vision_config)
             self.projector = edge.Cosmos3EdgePatchMerger(whole)
         else:
             from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen
 
-            self.visual = qwen.Qwen3VLVisionModel._from_config(qwen.Qwen3VLVisionConfig(**sizes))
+            self.visual = model_from_config(qwen.Qwen3VLVisionModel, qwen.Qwen3VLVisionConfig(**sizes))
             del self.visual.rotary_emb
 
     def forward(self, patches: Tensor, grid: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -49,7 +50,7 @@ class VisionEncoder(nn.Module):
 
 
 @dataclass(frozen=True)
-class Sight:
+class VisionInputs:
     """An image or a video, as the vision encoder takes it."""
 
     patches: Tensor
@@ -87,7 +88,7 @@ class Processor:
         if getattr(self._inner.video_processor, "cap_pixels_per_frame", False) is None:
             self._inner.video_processor.cap_pixels_per_frame = False  # As upstream; transformers' default may change.
 
-    def __call__(self, text: str, frames: np.ndarray, fps: float | None) -> tuple[list[int], Sight]:
+    def __call__(self, text: str, frames: np.ndarray, fps: float | None) -> tuple[list[int], VisionInputs]:
         """`fps` is None for an image."""
         inner, kind = self._inner, "video" if fps else "image"
         for token in (inner.image_token, inner.video_token):
@@ -112,4 +113,4 @@ class Processor:
             raise InputError(f"the vision encoder cannot take this {kind}: {error}") from None
         patches = done["pixel_values_videos" if fps else "pixel_values"]
         merge, pad = getattr(inner, f"{kind}_processor").merge_size, getattr(inner, f"{kind}_token_id")
-        return done["input_ids"][0].tolist(), Sight(patches, done[f"{kind}_grid_thw"], merge, pad)
+        return done["input_ids"][0].tolist(), VisionInputs(patches, done[f"{kind}_grid_thw"], merge, pad)

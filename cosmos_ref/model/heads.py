@@ -37,7 +37,7 @@ class VisionHeads(nn.Module):
     def embed(self, tokens: Tensor, _: int) -> Tensor:
         return self.proj_in(tokens)
 
-    def read(self, hidden: Tensor, _: int) -> Tensor:
+    def project_out(self, hidden: Tensor, _: int) -> Tensor:
         return self.proj_out(hidden)
 
 
@@ -64,7 +64,7 @@ class ModalityHeads(nn.Module):
     def embed(self, tokens: Tensor, domain: int) -> Tensor:
         return _project(self.proj_in, tokens, domain) + self.modality_embed
 
-    def read(self, hidden: Tensor, domain: int) -> Tensor:
+    def project_out(self, hidden: Tensor, domain: int) -> Tensor:
         return _project(self.proj_out, hidden, domain)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..parts import Parts
-from .attention import Branch, DecodeCache, JointAttention, TextContext, TextRecorder
+from ..parts import Parts, why_absent
+from .attention import Branch, JointAttention, KVCache, TextContext, TextRecorder
 from .config import ModelConfig
 from .heads import VisionHeads, action_heads, embedding, sound_heads
 from .pruned import Pruned
@@ -27,7 +27,7 @@ class Cosmos3(nn.Module):
         self.config, self.parts = config, parts
 
         def part(flag: str, build: Callable[[ModelConfig], nn.Module]) -> Any:
-            return build(config) if getattr(parts, flag) else Pruned(flag)
+            return build(config) if getattr(parts, flag) else Pruned(why_absent(flag))
 
         self.embed_tokens = embedding(config.vocab_size, config.hidden_size)
         self.reasoner = Tower(config, config.qk_norm_for_text)
@@ -40,12 +40,12 @@ class Cosmos3(nn.Module):
     def rope(self, positions: Tensor) -> Rope:
         return make_rope(self.config, positions, self.embed_tokens.weight)
 
-    def read_prompt(self, embedded: Tensor, cache: DecodeCache, additions: Sequence[Tensor] = ()) -> Tensor:
+    def prefill(self, embedded: Tensor, cache: KVCache, deepstack_features: Sequence[Tensor] = ()) -> Tensor:
         """Fill an empty `cache`. Returns the logits of the first new token."""
         cache.advance(len(embedded))
-        return self.lm_head(self.reasoner(embedded, cache, additions)[-1:])[0]
+        return self.lm_head(self.reasoner(embedded, cache, deepstack_features)[-1:])[0]
 
-    def next_logits(self, ids: Tensor, caches: Sequence[DecodeCache]) -> Tensor:
+    def next_logits(self, ids: Tensor, caches: Sequence[KVCache]) -> Tensor:
         """[sequences, vocabulary]. Each of `ids` continues the sequence that its cache holds."""
         for cache in caches:
             cache.advance(1)

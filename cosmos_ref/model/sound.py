@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compat import sound_hop
 from .vae import from_config
 
 
@@ -20,7 +21,7 @@ class SoundTokenizer(nn.Module):
         self.rate: int = self.inner.config.sampling_rate
         self.channels: int = self.inner.config.dec_out_channels
         self.width: int = self.inner.config.vocoder_input_dim
-        self.hop: int = self.inner._hop_size
+        self.hop: int = sound_hop(self.inner)
 
     def encode(self, sound: Tensor, generator: torch.Generator) -> Tensor:
         """[channels, samples] -> a float32 draw from the posterior, [width, latents]."""

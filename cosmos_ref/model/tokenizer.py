@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..samples.text import parse, read_text
+from ..io import parse, read_text
 
 
 def _listed_eos_ids(root: Path) -> list[int]:

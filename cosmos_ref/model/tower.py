@@ -75,13 +75,13 @@ class Tower(nn.Module):
         self.layers = nn.ModuleList(Layer(config, index, qk_norm) for index in range(config.num_hidden_layers))
         self.norm = RMSNorm(config, config.hidden_size)
 
-    def forward(self, x: Tensor, attend: Attend, additions: Sequence[Tensor] = ()) -> Tensor:
+    def forward(self, x: Tensor, attend: Attend, deepstack_features: Sequence[Tensor] = ()) -> Tensor:
         """`x` is [tokens, hidden]: the sequences of a batch lie end to end, with no padding.
 
-        `additions[i]` is added after layer i. That is how Qwen's vision encoder feeds in its deeper features.
+        `deepstack_features[i]` is added after layer i. That is how Qwen's vision encoder feeds in its deeper features.
         """
         for index, layer in enumerate(self.layers):
             x = layer(x, attend)
-            if index < len(additions):
-                x = x + additions[index]
+            if index < len(deepstack_features):
+                x = x + deepstack_features[index]
         return self.norm(x)

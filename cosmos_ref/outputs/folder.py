@@ -9,16 +9,14 @@ from typing import Any
 
 from filelock import FileLock
 
-from regression.decoding import file_md5
-from regression.folders import RECORD
+from regression.outputs.decoding import file_md5
+from regression.outputs.upstream import ARGS, DEBUG_FILE, PREVIOUS, RECORD
 
 from ..errors import InputError
-from ..samples.text import parse, read_text
+from ..io import parse, read_text
 
 FORMAT = 1
-ARGS = "sample_args.json"
-PREVIOUS = "previous-result"
-PRODUCTS = ("vision.jpg", "vision.mp4", "reasoner_text.txt", "output.safetensors")
+PRODUCTS = ("vision.jpg", "vision.mp4", "reasoner_text.txt", DEBUG_FILE)
 
 
 def read_record(folder: Path) -> dict[str, Any]:

@@ -57,10 +57,10 @@ class Replica:
         self.rank = dist.get_rank() if dims.world_size > 1 else 0
         self.size = dims.cp * dims.cfgp
         self.index, self.count = self.rank // self.size, dims.world_size // self.size
-        self.leads = self.rank % self.size == 0
+        self.is_leader = self.rank % self.size == 0
         self._group = dist.new_subgroups(self.size, timeout=PATIENCE, backend="gloo")[0] if self.size > 1 else None
 
-    def leaders(self, value: Value) -> Value:
+    def broadcast(self, value: Value) -> Value:
         """The first rank's `value`."""
         return gather(value, self.size, self._group)[0]
 

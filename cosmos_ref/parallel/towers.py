@@ -27,7 +27,7 @@ class ContextParallel:
         repeats = math.lcm(len(x), self.mesh.size()) // len(x)
         return (x.repeat_interleave(repeats, 0) if repeats > 1 else x).unflatten(0, (self.mesh.size(), -1))
 
-    def _trade(self, x: Tensor) -> Tensor:
+    def _all_to_all(self, x: Tensor) -> Tensor:
         received = torch.empty_like(x := x.contiguous())
         dist.all_to_all_single(received, x, group=self.mesh.get_group())
         return received
@@ -43,9 +43,9 @@ class ContextParallel:
 
         def attend(layer: int, *qkv: Tensor) -> Tensor:
             shares = [self._shares(x) for x in qkv]
-            whole = self._trade(torch.cat(shares, 1)).transpose(0, 1).flatten(1, 2)[:, :length]
+            whole = self._all_to_all(torch.cat(shares, 1)).transpose(0, 1).flatten(1, 2)[:, :length]
             mixed = joint(layer, *whole.split([share.shape[1] for share in shares]))
-            return self._trade(F.pad(mixed, padding).unflatten(1, (size, -1)).transpose(0, 1)).flatten(0, 1)
+            return self._all_to_all(F.pad(mixed, padding).unflatten(1, (size, -1)).transpose(0, 1)).flatten(0, 1)
 
         own = self.model.generator(F.pad(tokens, padding).chunk(size)[rank], attend)
         parts = [torch.empty_like(own) for _ in range(size)]

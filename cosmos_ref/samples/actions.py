@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 from pydantic import FailFast, FiniteFloat, TypeAdapter, ValidationError
 
 from ..errors import InputError, explain
-from .text import MAX_JSON_CHARACTERS, read_text
+from ..io import MAX_JSON_CHARACTERS, read_text
 
 
 class Domain(NamedTuple):

@@ -12,8 +12,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import InputError, explain
+from ..io import line_of, parse, read_text
 from .schema import MEDIA_FIELDS, NEGATIVE_PROMPT_FILE, Sample, is_folder_name, mode_of, negative_prompt_in, prompt_in
-from .text import line_of, parse, read_text
 
 MAX_OUTPUTS = 100_000
 

@@ -24,9 +24,9 @@ from pydantic import (
 )
 from pydantic_core import to_json
 
+from ..io import MAX_DEPTH, MAX_JSON_CHARACTERS, is_too_deep, parse, read_text
 from .actions import DOMAINS, FRAMINGS
 from .sizes import FRAMES_PER_LATENT, AspectRatio, Tier
-from .text import MAX_DEPTH, MAX_JSON_CHARACTERS, is_too_deep, parse, read_text
 
 Mode = Literal[
     "text2image",

@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from .._compat import cpu_features, onednn_linear
 from ..generate.diffusion import Forward
 from ..model.attention import Branch, attention
 from .layers import applies, has_bfloat16_instructions
@@ -20,7 +21,7 @@ _BLOCK = 1 << 21
 @cache
 def _pays() -> bool:
     """With AMX, the fused kernel calls oneDNN itself."""
-    able = torch.cpu.get_capabilities()
+    able = cpu_features()
     return has_bfloat16_instructions() and bool(able.get("avx512_bf16")) and not able.get("amx_bf16")
 
 
@@ -33,7 +34,7 @@ def in_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     for queries, mixed, keys, values in zip(*groups, k, v, strict=True):
         keys, values = keys.float() * q.shape[2] ** -0.5, values.contiguous()
         for block, part in zip(queries.float().split(rows), mixed.split(rows), strict=True):
-            scores = torch.ops.mkldnn._linear_pointwise(block, keys, None, "none", [], "")
+            scores = onednn_linear(block, keys)
             torch.mm(torch.softmax(scores, -1, out=scores).bfloat16(), values, out=part)
     return out
 

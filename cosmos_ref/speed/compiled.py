@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..model.attention import Branch, DecodeCache
+from .._compat import compile_limits, mark_static_address
+from ..model.attention import Branch, KVCache
 from ..model.network import Cosmos3
 from ..model.rope import Rope
 
@@ -19,13 +19,12 @@ _SLOT_GRAIN = 256
 
 def _compile(function: Callable[..., Tensor], dynamic: bool, cuda_graphs: bool) -> Callable[..., Tensor]:
     """Sizes are symbolic from the first call or never, and no timing chooses between kernels that round differently."""
-    shapes: Any = import_module("torch.fx.experimental._config")
     options: Any = {"triton.cudagraphs": cuda_graphs, "deterministic": True, "emulate_precision_casts": True}
     compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)
 
     def call(*arguments: Any) -> Tensor:
         torch.compiler.cudagraph_mark_step_begin()
-        with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS), shapes.patch(use_duck_shape=False):
+        with compile_limits(_MAX_GRAPHS):
             return compiled(*arguments).clone()  # The next replay overwrites a graph's output.
 
     return call
@@ -57,10 +56,10 @@ class Compiled:
         self._model, self._slots = model, _Slots([], [])
         self._step = _compile(_Slots.step, False, cuda_graphs)
         self.forward: Callable[[Tensor, Sequence[Branch]], Tensor] = _compile(model.forward, True, cuda_graphs)
-        self._batch: dict[DecodeCache, Tensor] = {}
+        self._batch: dict[KVCache, Tensor] = {}
         """Each sequence of the current batch, with its latest token. One that has finished keeps its slot."""
 
-    def _admit(self, caches: Sequence[DecodeCache]) -> None:
+    def _admit(self, caches: Sequence[KVCache]) -> None:
         """Move the prompts' keys and values into slots. Those of the last batch are reused if they have the size."""
         like, _ = caches[0].layers[0]
         capacity = -(-max(cache.capacity for cache in caches) // _SLOT_GRAIN) * _SLOT_GRAIN
@@ -70,12 +69,12 @@ class Compiled:
         for layer in layers:
             stored = [cache.layers.pop(layer) for cache in caches]
             for which, slots in enumerate((self._slots.keys[layer], self._slots.values[layer])):
-                torch._dynamo.mark_static_address(slots.zero_())
+                mark_static_address(slots.zero_())
                 for slot, cache, pair in zip(slots, caches, stored, strict=True):
                     slot[:, : cache.filled] = pair[which][:, : cache.filled]
 
-    def next_logits(self, asks: Sequence[tuple[Tensor, DecodeCache]]) -> Sequence[Tensor]:
-        """What `reasoner.run_tower` does."""
+    def next_logits(self, asks: Sequence[tuple[Tensor, KVCache]]) -> Sequence[Tensor]:
+        """What `reasoner.decode_step` does."""
         if asks[0][1] not in self._batch:
             self._batch = {}
             self._admit([cache for _, cache in asks])

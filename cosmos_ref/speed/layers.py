@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from regression.portable import is_active as is_portable
 
+from .. import _compat
 from . import few_rows
 
 _BLOCK = 1 << 22
@@ -19,7 +20,7 @@ _SWAPPED_ROWS = (*range(9, 17), 32, 48, 64)
 @cache
 def has_bfloat16_instructions() -> bool:
     """Without them, torch's bfloat16 products run at a small part of its float32 speed."""
-    able = torch.cpu.get_capabilities()
+    able = _compat.cpu_features()
     return torch.backends.mkldnn.is_available() and any(map(able.get, ("avx512_bf16", "amx_bf16", "bf16")))
 
 
@@ -76,7 +77,7 @@ def _arranged(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, T
 
 class Conv2d(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
-        return self._conv_forward(*_arranged(x, self.weight, self.bias)).to(x.dtype)
+        return _compat.conv_forward(self, *_arranged(x, self.weight, self.bias)).to(x.dtype)
 
 
 @cache
@@ -87,7 +88,7 @@ def _without_zeros(causal: type) -> type:
         def forward(self, x: Tensor, cache_x: Tensor | None = None) -> Tensor:
             if x.dtype is not torch.bfloat16 or is_portable():
                 return super().forward(x, cache_x)
-            weight, (left, _, top, _, zeros, _) = self.weight, self._padding
+            weight, (left, _, top, _, zeros, _) = self.weight, _compat.wan_padding(self)
             if zeros and cache_x is not None:
                 x, zeros = torch.cat((cache_x, x), 2), zeros - cache_x.shape[2]
             if x.shape[2] + zeros == weight.shape[2]:  # One frame comes out, so the first taps meet only zeros.
@@ -106,4 +107,4 @@ def accelerate(root: nn.Module) -> None:
     """Give each layer its faster form. In float32 or portable arithmetic, that does just what the plain one does."""
     for module in root.modules():
         kind: type = type(module)
-        module.__class__ = _without_zeros(kind) if kind.__name__ == "WanCausalConv3d" else _FASTER.get(kind, kind)
+        module.__class__ = _without_zeros(kind) if _compat.is_wan_causal_conv(kind) else _FASTER.get(kind, kind)

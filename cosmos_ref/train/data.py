@@ -83,10 +83,10 @@ class WorldData:
         config: ModelConfig,
         tokenizer: Tokenizer,
         vae: Vae,
-        sight: tuple[Processor, VisionEncoder],
+        vision: tuple[Processor, VisionEncoder],
         settings: TrainSettings,
     ) -> None:
-        self._config, self._tokenizer, self._vae, self._sight = config, tokenizer, vae, sight
+        self._config, self._tokenizer, self._vae, self._vision = config, tokenizer, vae, vision
         self._settings = settings
         self._latents: dict[bytes, Tensor] = {}
         self._clip: Callable[[int, int, int], tuple[Scene, Tensor]] = cache(self._new_clip)
@@ -110,7 +110,7 @@ class WorldData:
 
     @torch.no_grad()
     def _new_dialogue(self, index: int) -> Dialogue:
-        random, (processor, encoder) = self._random(1, index), self._sight
+        random, (processor, encoder) = self._random(1, index), self._vision
         kind = random.choice(["image", "video", "none"], p=[0.57, 0.4, 0.03])
         on_grid = random.rand() < 0.25
         scene = grid_scene(random, choose(random, DIRECTIONS)) if on_grid else random_scene(random, kind == "image")
@@ -122,11 +122,11 @@ class WorldData:
         # These are the frames that inference takes from a clip of this length.
         shown = [round(i * (FRAMES - 1) / 3) for i in range(4)] if kind == "video" else [0]
         frames = scene.render()[:, shown].transpose(1, 2, 3, 0)
-        ids, sight = processor(question, frames, len(shown) / FRAMES * FPS if kind == "video" else None)
-        features, deeper = encoder(sight.patches, sight.grid)
-        rows = [row for row, token in enumerate(ids) if token == sight.pad]
+        ids, vision_inputs = processor(question, frames, len(shown) / FRAMES * FPS if kind == "video" else None)
+        features, deeper = encoder(vision_inputs.patches, vision_inputs.grid)
+        rows = [row for row, token in enumerate(ids) if token == vision_inputs.pad]
         media = [x.cpu() for x in (features, *deeper)]
-        return Dialogue(ids + ending, len(ids), prompt_positions(ids + ending, sight), rows, media)
+        return Dialogue(ids + ending, len(ids), prompt_positions(ids + ending, vision_inputs), rows, media)
 
     def _prompt(self, random: RandomState, task: Task, scene: Scene) -> list[int]:
         """Some are empty: guidance needs that, and so do users who give only pictures or actions."""

@@ -41,13 +41,13 @@ class Objective(nn.Module):
         for start, dialogue in zip(starts, dialogues, strict=True):
             seen += [start + row for row in dialogue.media_rows]
             replies += range(start + dialogue.reply_start - 1, start + len(dialogue.ids) - 1)
-        additions = []
+        deepstack_features = []
         if seen:
             rows, media = torch.tensor(seen, device=x.device), (d.media for d in dialogues if d.media)
             first, *deeper = (self._like_weights(torch.cat(each)) for each in zip(*media, strict=True))
             x = x.index_put((rows,), first)
-            additions = [torch.zeros_like(x).index_put((rows,), extra) for extra in deeper]
-        return attend, net.lm_head(net.reasoner(x, attend, additions)[replies])
+            deepstack_features = [torch.zeros_like(x).index_put((rows,), extra) for extra in deeper]
+        return attend, net.lm_head(net.reasoner(x, attend, deepstack_features)[replies])
 
     def _embed(self, flow: Flow) -> Tensor:
         net, noisy = self.net, flow.vision.noisy
@@ -63,11 +63,11 @@ class Objective(nn.Module):
 
     def _velocities(self, flow: Flow, hidden: Tensor) -> list[Tensor]:
         count = len(flow.vision.noisy)
-        velocities = [self.net.vision.read(hidden[:, :, :count], flow.domain)]
+        velocities = [self.net.vision.project_out(hidden[:, :, :count], flow.domain)]
         if flow.action is not None:
             assert self.net.action is not None
             width = flow.action.clean.shape[-1]
-            velocities.append(self.net.action.read(hidden[:, :, count:], flow.domain)[..., :width])
+            velocities.append(self.net.action.project_out(hidden[:, :, count:], flow.domain)[..., :width])
         return velocities
 
     def predict(self, batch: Batch) -> tuple[list[list[Tensor]], Tensor]:

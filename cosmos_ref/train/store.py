@@ -13,9 +13,9 @@ import yaml
 from torch import Tensor
 
 from regression import check_keys
+from regression._internal.files import write_atomically
 from regression.checkpoint import read_contents
 from regression.checkpoint.tensors import read_tensor
-from regression.files import write_atomically
 
 from ..checkpoint.export import claimed, save_dcp
 from ..checkpoint.source import read_config

@@ -15,17 +15,18 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from regression import digest, portable, stage
 
+from .._compat import lerp_all_
 from ..checkpoint.extras import match_encoder
-from ..checkpoint.load import DTYPES, identity, match_network, match_vae
+from ..checkpoint.load import DTYPES, digests_by_part, match_network, match_vae
 from ..checkpoint.names import Layout, ema_name, stored_name
 from ..checkpoint.source import Checkpoint, find_checkpoint
-from ..engine import pick_device
 from ..errors import InputError
 from ..generate.prompting import Prompter
 from ..model.network import Cosmos3
 from ..parallel.dims import ParallelDims
 from ..parallel.ranks import backend_for, process_group, world_size
 from ..parts import Parts
+from ..runtime.device import pick_device
 from . import store
 from .data import WorldData
 from .objective import Objective
@@ -66,8 +67,8 @@ def load_data(
     tokenizer, processor = prompter.tokenizer, prompter.processor
     vae, encoder = match_vae(checkpoint, "float32"), match_encoder(checkpoint, "float32")
     weights = {"vae": digest(vae.load(device)), "encoder": digest(encoder.load(device))}
-    sight = (processor, encoder.module)
-    return WorldData(checkpoint.config, tokenizer, vae.module, sight, settings), weights
+    vision = (processor, encoder.module)
+    return WorldData(checkpoint.config, tokenizer, vae.module, vision, settings), weights
 
 
 class Trainer:
@@ -109,7 +110,7 @@ class Trainer:
         self._optimizers.step(rate_factor(step, settings.steps, settings.warmup_steps))
         with torch.no_grad():
             decay = min(settings.ema_decay, (step + 1) / (step + 10))
-            torch._foreach_lerp_([*self._ema.values()], [*self._weights.values()], 1 - decay)
+            lerp_all_([*self._ema.values()], [*self._weights.values()], 1 - decay)
         self._done += 1
         return {name: loss.item() for name, loss in losses.items()}
 
@@ -136,7 +137,7 @@ def train(settings: TrainSettings, output: Path) -> Trained:
     folder.check(chosen)
     data, weights = load_data(checkpoint, settings, device)
     network = match_network(checkpoint, Parts(), "float32")
-    weights |= identity(network.load(device))
+    weights |= digests_by_part(network.load(device))
     description = chosen | {"weights": digest(weights)}
 
     on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from ..files import stamp
+from .._internal.files import stamp
 
 Shape = tuple[int, ...]
 MAX_METADATA_BYTES = 1 << 30

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..plugin.probe import Result
+from ..rerun.probe import Result
 from .cases import Case, Comparison, Finding, State, judge
 from .markdown import code, render
 from .reach import Side, measure_reach

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from ..digest import digest
 from ..environment import differences
-from ..plugin.probe import Result
-from ..plugin.store import in_any_environment
-from ..record import Record
+from ..golden.record import Record
+from ..golden.store import in_any_environment
+from ..golden.verdict import changes, media_changes
+from ..rerun.probe import Result
 from ..residency.report import BUDGET
-from ..verdict import changes, media_changes
 from .reach import Reach
 
 

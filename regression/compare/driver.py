@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import coverage
 import pytest
@@ -34,7 +35,7 @@ def _may_use_golden(item: pytest.Item) -> bool:
     if any(isinstance(x, str) and x == "golden" for x in (*getattr(code, "co_consts", ()), *parameters.values())):
         return True
     with suppress(ImportError, ValueError, pytest.UsageError):
-        first = import_module("regression.plugin.store").path_of(item)
+        first = import_module("regression.golden.store").path_of(item)
         return first.exists() or any(first.parent.glob(f"{glob.escape(first.stem)}@*.json"))
     return False
 
@@ -88,7 +89,8 @@ class Driver:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.facts["test_patterns"] = session.config.getini("python_files")
         if self.job["native"]:
-            vars(import_module("regression.portable.mode"))["activate"] = nullcontext
+            # A patch needs no support from the side's own `regression`, which may be of any version.
+            patch.object(import_module("regression.portable.mode"), "activate", nullcontext).start()
         self._save()
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:

@@ -4,8 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from ..calls import ranges
-from ..names import by_module
+from .._internal.names import by_module
+from ..golden.call_trace import ranges
 from ..residency.report import size
 from .cases import HELD, REGRESSIONS, UNDECIDED, Case, Comparison, Finding, State, keys, md5, memory
 from .reach import Reach

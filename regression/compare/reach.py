@@ -13,8 +13,8 @@ from typing import Any
 
 from coverage import CoverageData
 
-from ..files import files_under
-from ..record import is_golden
+from .._internal.files import files_under
+from ..golden.record import is_golden
 from .driver import CASE_VARIABLE
 from .lines import Executed, Source, changed_lines
 from .trees import Tree

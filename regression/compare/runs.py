@@ -4,8 +4,6 @@ import json
 import os
 import platform
 import re
-import signal
-import subprocess
 import sys
 import zlib
 from collections.abc import Callable, Iterable
@@ -19,10 +17,11 @@ from typing import Any
 import pytest
 from coverage import CoverageException
 
+from .._internal.files import files_under, stamp, write_atomically
 from ..digest import digest
-from ..files import files_under, stamp, write_atomically
-from ..plugin.probe import VARIABLE, Result, read_results
-from ..record import DamagedGolden
+from ..golden.record import DamagedGolden
+from ..rerun.launch import run_pytest
+from ..rerun.probe import Probe, Result, read_results
 from . import imports, reach
 from .cases import gist
 from .driver import CASE_VARIABLE
@@ -30,7 +29,7 @@ from .trees import Tree, git, variables
 
 DRIVER = Path(__file__).with_name("driver.py")
 CACHE_FORMAT, CACHE_ENTRIES = 2, 32
-_NOT_INHERITED = ("PYTEST_XDIST_", "PYTHONHASHSEED", "COVERAGE_", CASE_VARIABLE)
+_NOT_INHERITED = ("COVERAGE_", CASE_VARIABLE)
 _SYSTEM_FOLDERS = (Path("/proc"), Path("/sys"), Path("/dev"))
 _VOLATILE = re.compile(r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|WINDOWID|(TERM|TMUX|SSH_|GIT_|VSCODE_|PYTEST_CURRENT_).*")
 
@@ -100,7 +99,7 @@ class Runner:
                     self.progress(f"{title}: from the cache")
                     return run
         self.progress(f"{title}: running, to confirm what was cached" if fresh else f"{title}: running")
-        facts = self._launch(tree, folder, {"tests": tests, "reverse": again}, native, not again)
+        facts = self._launch(tree, folder, tests, native, again)
         try:
             run = self._read(folder, facts, cached=False)
         except (DamagedGolden, KeyError, TypeError) as error:
@@ -142,10 +141,8 @@ class Runner:
             return []
         return [path.read_bytes() for path in sorted(package.rglob("*.py"))]
 
-    def _launch(
-        self, tree: Tree, folder: Path, probe: dict[str, Any], native: bool, with_lines: bool
-    ) -> dict[str, Any]:
-        results, facts_file, log = folder / "results.jsonl", folder / "facts.json", folder / "log"
+    def _launch(self, tree: Tree, folder: Path, tests: list[str] | None, native: bool, again: bool) -> dict[str, Any]:
+        results, facts_file = folder / "results.jsonl", folder / "facts.json"
         arguments = [_moved(argument, self.checkout, tree) for argument in self.arguments]
         paths = [Path(entry).resolve() for entry in sys.path]
         job = {
@@ -156,37 +153,20 @@ class Runner:
             "all_tests": self.all_tests,
             "native": native,
             "facts": str(facts_file),
-            "coverage": str(reach.write_settings(folder, (tree.root, self.checkout))) if with_lines else None,
+            "coverage": str(reach.write_settings(folder, (tree.root, self.checkout))) if not again else None,
         }
         (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
-        (folder / "probe.json").write_text(json.dumps(probe | {"results": str(results)}), encoding="utf-8")
         inherited = {name: value for name, value in variables().items() if not name.startswith(_NOT_INHERITED)}
-        own = {
-            "PYTHONPATH": os.pathsep.join(imports.search_path(tree, self.checkout)),
-            VARIABLE: str(folder / "probe.json"),
-        }
-        (tree.root / self.start).mkdir(parents=True, exist_ok=True)
-        with (
-            log.open("wb") as output,
-            subprocess.Popen(
-                [sys.executable, "-P", DRIVER, folder / "job.json"],
-                cwd=tree.root / self.start,
-                env=inherited | own,
-                stdin=subprocess.PIPE,  # It closes when this process ends, and the driver then ends too.
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            ) as process,
-        ):
-            try:
-                status = process.wait()
-            finally:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+        search_path = {"PYTHONPATH": os.pathsep.join(imports.search_path(tree, self.checkout))}
+        (cwd := tree.root / self.start).mkdir(parents=True, exist_ok=True)
+        probe = Probe(tests, str(results), reverse=again)
+        finished = run_pytest(
+            [str(folder / "job.json")], cwd=cwd, variables=inherited | search_path, probe=probe, driver=DRIVER
+        )
+        status = finished.status
         facts = json.loads(facts_file.read_bytes()) if facts_file.exists() else {}
         if not facts or (not results.exists() and facts["finished"] and status != pytest.ExitCode.NO_TESTS_COLLECTED):
-            tail = log.read_text(encoding="utf-8", errors="replace")[-3000:]
-            raise CannotCompare(f"{tree.side} reported no result; pytest ended with status {status}:\n{tail}")
+            raise CannotCompare(f"{tree.side} reported no result; pytest ended with status {status}:\n{finished.log}")
         modules = facts.pop("modules")
         if strays := imports.strays(modules, tree, self.trees, self.checkout, self.links):
             raise CannotCompare(_not_its_own(tree, strays))
@@ -212,13 +192,15 @@ class Runner:
         reported = {test: replace(x, message=_placeless(x.message, facts["places"])) for test, x in reported.items()}
         results, ended = {}, False
         for test in facts["selected"]:
-            fate = (
-                ("skipped", 0, "the process had ended")
-                if ended
-                else ("failed", 0, f"the process ended with status {facts['status']}")
-            )
-            ended = ended or test not in reported
-            results[test] = reported.pop(test, Result(*fate))
+            if test in reported:
+                results[test] = reported.pop(test)
+            elif ended:
+                results[test] = Result("skipped", message="the process had ended")
+            else:
+                results[test], ended = (
+                    Result("failed", message=f"the process ended with status {facts['status']}"),
+                    True,
+                )
         broken = {name: result.message for name, result in reported.items() if result.outcome == "failed"}
         skipped = {name: result for name, result in reported.items() if name not in broken}
         return Run(results | skipped, broken, facts["without_golden"], reach.Activity(folder, facts), cached)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from difflib import SequenceMatcher
 from itertools import count, islice
 
+from .._internal.names import starred
 from ..checkpoint import Entry
-from ..names import starred
 from .report import KeyReport
 
 Entries = Mapping[str, Entry]

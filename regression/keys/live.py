@@ -9,7 +9,7 @@ from ..digest import dtype_name, is_module, is_tensor
 if TYPE_CHECKING:
     from torch import nn
 
-    from ..holdings import Held
+    from .._internal.live_tensors import NamedTensor
 
 
 def state_of(model: Any) -> Mapping[Any, Any]:
@@ -40,7 +40,7 @@ def ties(state: Mapping[str, Any]) -> list[list[str]]:
     """The groups of keys that are the same elements of the same storage."""
     if not (tensors := {key: value for key, value in state.items() if is_tensor(value)}):
         return []
-    from ..holdings import spans
+    from .._internal.live_tensors import spans
 
     places = defaultdict(list)
     for key, value in tensors.items():
@@ -49,10 +49,10 @@ def ties(state: Mapping[str, Any]) -> list[list[str]]:
     return [keys for keys in places.values() if len(keys) > 1]
 
 
-def _needing_values(module: "nn.Module", prefix: str = "") -> Iterator["Held"]:
-    from ..holdings import held, spans
+def _needing_values(module: "nn.Module", prefix: str = "") -> Iterator["NamedTensor"]:
+    from .._internal.live_tensors import named_tensors, spans
 
-    for item in held(module, prefix):
+    for item in named_tensors(module, prefix):
         # weight_norm, spectral_norm and pruning compute an attribute afresh for each call.
         leaf = item.name.rpartition(".")[2]
         derived = item.kind == "attribute" and any(hasattr(item.owner, leaf + end) for end in ("_g", "_orig"))
@@ -60,23 +60,23 @@ def _needing_values(module: "nn.Module", prefix: str = "") -> Iterator["Held"]:
             yield item
 
 
-def outside_state(model: Any) -> Iterator["Held"]:
+def outside_state(model: Any) -> Iterator["NamedTensor"]:
     """What `state_of` leaves out: buffers, tensor attributes, and all of a module that is kept in a plain list."""
     parts = {f"{name}.": value for name, value in model.items()} if isinstance(model, Mapping) else {"": model}
     modules = {prefix: part for prefix, part in parts.items() if is_module(part)}
     registered = {id(member) for module in modules.values() for member in module.modules()}
     parameters = {id(parameter) for module in modules.values() for parameter in module.parameters()}
     for prefix, module in modules.items():
+        from .._internal.torch_compat import is_persistent  # Only a live module needs torch.
+
         for item in _needing_values(module, prefix):
             leaf, owner = item.name.rpartition(".")[2], item.owner
-            is_saved = (
-                item.kind == "buffer" and id(owner) in registered and leaf not in owner._non_persistent_buffers_set
-            )
+            is_saved = item.kind == "buffer" and id(owner) in registered and is_persistent(owner, leaf)
             if not is_saved and id(item.tensor) not in parameters:
                 yield item
 
 
-def describe(item: "Held", why: str) -> str:
+def describe(item: "NamedTensor", why: str) -> str:
     return f"{item.kind} {dtype_name(item.tensor.dtype)} {list(item.tensor.shape)}, {why}"
 
 
@@ -87,7 +87,7 @@ def find_unfilled(load: Callable[[], "nn.Module"]) -> dict[str, str]:
     """
     import torch
 
-    from ..holdings import dense_parts
+    from .._internal.live_tensors import dense_parts
     from .unfilled import is_marked, marking
 
     with marking():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from ..names import by_module
+from .._internal.names import by_module
 
 Allowance = Literal["unexpected", "missing", "dtype", "unfilled"]
 _TITLES = {

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from .._internal.torch_compat import DispatchMode, OpOverload
 
 _BYTE = 0xA5
 _OWN_MARK = (torch.bool, torch.int64)
@@ -20,11 +20,7 @@ def _is_plain(value: Any) -> bool:
     return type(value) is Tensor and value.layout == torch.strided and not (value.is_meta or value.is_nested)
 
 
-class _Marking(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The wrapper would import dynamo.
-
+class _Marking(DispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
         if not (_is_plain(result) and result.dtype in _OWN_MARK):

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .._internal.files import write_atomically
 from ..checkpoint import CheckpointError, Contents, Entry, read_contents
 from ..digest import digest
-from ..files import write_atomically
 
 FORMAT = 1
 Location = str | os.PathLike[str]

@@ -6,14 +6,16 @@ from pathlib import Path
 import pytest
 
 from ..environment import in_ci
+from ..golden.store import Listings
+from ..rerun.probe import Probe
+from ..rerun.repeat import Repeater
 from . import command
-from .failures import DATED, PENDING, Failures
-from .fixture import Golden, declares_golden
-from .idle import USES_GOLDEN, IdleRun
-from .probe import Probe
+from .all_skipped import AllSkipped
+from .comparer import Comparer, UpdateFlags, declares_golden
+from .failures import Failures
+from .fixture import Golden
+from .notes import Notes
 from .recorder import recording
-from .repeat import Repeater
-from .store import Listings
 from .unused import UnusedGoldens
 
 __all__ = ["Golden"]
@@ -37,7 +39,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     # It is a note on what was checked, which a project that turns warnings into errors must not fail on.
-    config.addinivalue_line("filterwarnings", "always::regression.portable.CompiledCodeBypassed")
+    config.addinivalue_line("filterwarnings", r"always:portable\(\) ran compiled code eagerly")
     config.stash[_REPEATER] = Repeater(config)
     config.stash[_LISTINGS] = Listings()
     if probe := Probe.from_environment():
@@ -47,7 +49,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(UnusedGoldens(config))
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Failures(config))
-        config.pluginmanager.register(IdleRun())
+        config.pluginmanager.register(AllSkipped())
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -56,8 +58,8 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 def _refuse_unasked_update(config: pytest.Config) -> None:
     typed = any(str(argument).startswith("--snapshot-update") for argument in config.invocation_params.args)
-    updates = config.option.update_snapshots or config.option.update_new_snapshots_only
-    if in_ci() and updates and not typed and _PROBE not in config.stash:
+    flags = UpdateFlags.of(config)
+    if in_ci() and (flags.update_all or flags.update_new) and not typed and _PROBE not in config.stash:
         raise pytest.UsageError("in CI, goldens are not recorded because of addopts: the gate could never fail")
 
 
@@ -73,10 +75,9 @@ def golden(request: pytest.FixtureRequest) -> Iterator[Golden]:
     stash = request.config.stash
     probe = stash.get(_PROBE, None)
     traced = request.config.getini("golden_trace") and (not probe or probe.variant.traced)
+    comparer = Comparer(request.node, stash[_REPEATER], stash[_LISTINGS])
     with recording(traced and not command.is_config(request.path)) as recorder:
-        fixture = request.node.stash[_FIXTURE] = Golden(
-            request.node, recorder, stash[_REPEATER], stash[_LISTINGS], probe
-        )
+        fixture = request.node.stash[_FIXTURE] = Golden(request.node, recorder, comparer, probe)
         yield fixture
         fixture.raise_swallowed()  # Another fixture's teardown may have compared.
 
@@ -100,9 +101,10 @@ def pytest_runtest_makereport(
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     fixture = item.stash.get(_FIXTURE, None)
-    setattr(report, USES_GOLDEN, fixture is not None or declares_golden(item))
     if fixture is not None and call.excinfo and (report.failed or hasattr(report, "wasxfail")):
         fixture.forget_error()
     if fixture is not None and report.when == "call":
-        vars(report).update({PENDING: fixture.left, DATED: fixture.dated})
+        fixture.comparer.notes.attach_to(report)
+    elif declares_golden(item):
+        Notes().attach_to(report)
     return report

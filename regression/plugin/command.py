@@ -7,16 +7,16 @@ import tomllib
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import ModuleType
 from typing import Any
 
 import pytest
 
-from .. import lossy
-from ..decoding import decode, file_md5, is_lossy
-from ..files import files_under
-from ..folders import Folder
-from ..record import Digested, has_types
+from .._internal.files import files_under
+from .._internal.pytest_compat import ModuleWithoutPython
+from ..golden.record import Digested, has_types
+from ..outputs import lossy
+from ..outputs.decoding import decode, file_md5, is_lossy
+from ..outputs.folders import Folder
 from .fixture import Golden
 
 NAME = "regress.toml"
@@ -131,10 +131,7 @@ def read_cases(path: Path) -> dict[str, Case]:
     return {name: Case.parse(name, given) for name, given in cases.items()}
 
 
-class CommandFile(pytest.Module):
-    def _getobj(self) -> ModuleType:
-        return ModuleType(self.path.name)
-
+class CommandFile(ModuleWithoutPython):
     def collect(self) -> list[pytest.Item]:
         try:
             cases = read_cases(self.path)

@@ -1,7 +1,6 @@
 """The object behind the `golden` fixture."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -9,23 +8,14 @@ from threading import Lock
 from typing import Any, NoReturn
 
 import pytest
-from syrupy.assertion import SnapshotAssertion
-from syrupy.location import PyTestLocation
 
-from .. import pending
 from ..digest import dtype_name, is_module, is_tensor
 from ..environment import Environment, environment, identity
-from ..record import DamagedGolden, Record, digests, flaws, named_outputs, read_text
-from ..verdict import Kind, judge
-from . import native, store
-from .probe import Probe
+from ..golden import store
+from ..golden.record import digests, named_outputs
+from ..rerun.probe import Probe
+from .comparer import Comparer
 from .recorder import Recorder
-from .repeat import Repeater
-
-
-def declares_golden(item: pytest.Item) -> bool:
-    """Whether the test is known to use the fixture before it runs. Others may still fetch it by name."""
-    return "golden" in getattr(item, "fixturenames", ())
 
 
 class Golden:
@@ -33,24 +23,15 @@ class Golden:
 
     __array_ufunc__ = None  # Makes `array == golden` come here.
 
-    def __init__(
-        self, item: pytest.Item, recorder: Recorder, repeater: Repeater, listings: store.Listings, probe: Probe | None
-    ) -> None:
-        self._item, self._recorder, self._repeater, self._probe = item, recorder, repeater, probe
-        self._config, self._root, self._listings = item.config, item.config.rootpath, listings
+    def __init__(self, item: pytest.Item, recorder: Recorder, comparer: Comparer, probe: Probe | None) -> None:
+        self._item, self._recorder, self._probe = item, recorder, probe
+        self.comparer = comparer
         self._compared: dict[str, Path] = {}
-        """By their names as a file system that ignores case sees them."""
+        """The goldens used so far, by their names as a file system that ignores case sees them."""
         self._unnamed, self._lock = count(), Lock()
         self._error: BaseException | None = None
-        self._not_run = ""
-        self.left: list[str] = []
-        """The goldens for which this test left a pending one."""
-        self.dated = False
-        """Whether a golden held, though its module calls have changed or it lacks the properties of files."""
-        option = item.config.option
-        self._update_all, self._update_new = option.update_snapshots, option.update_new_snapshots_only
         if not probe:
-            self._discard_pending()
+            comparer.discard_pending()
 
     def seed(self, seed: int = 0) -> int:
         """The seed to run with. Before a golden is recorded, the case is also run with another and must differ."""
@@ -124,106 +105,32 @@ class Golden:
 
     def _compare(self, value: Any, index: int | str, exact: Environment | None) -> bool:
         __tracebackhide__ = True
-        suffix = store.suffix_of(index, identity(exact) if exact else "")
-        path = store.path_of(self._item, suffix)
-        name = store.relative(self._config, path)
-        if path.name.casefold() in self._compared:
-            self._fail(path, "this test has already used that name")
-        self._compared[path.name.casefold()] = path
-        outputs = named_outputs(value)
+        path, outputs = self._claim_path(index, exact), named_outputs(value)
         record = self._recorder.record(outputs, exact or environment())
         if self._probe:
-            self._probe.report(self._item.nodeid, name, replace(record, keys=dict(self._recorder.keys)))
-            return True
-        text = on_disk = read_text(path)
-        if exact and text is None and not native.is_pinned(self._config, exact):
-            self._not_run = native.not_run(path, exact)
-            return True
-        try:
-            stored = None if text is None else Record.loads(text)
-            verdict = native.missing(path, exact) if exact and not stored else judge(stored, record)
-            held, problem = verdict.kind is Kind.IDENTICAL, str(verdict)
-        except DamagedGolden as error:
-            held, problem, stored = False, f"damaged golden: {error}", None
-        if held and stored and text:
-            dated = bool(record.calls) and (stored.modules, stored.calls) != (record.modules, record.calls)
-            dated |= bool(record.media) and not stored.media
-            self.dated |= dated and not self._update_all
-            if self._update_all and (dated or stored.memory != record.memory):
-                text = record.dumps()
+            golden = store.relative(self._item.config, path)
+            self._probe.report(self._item.nodeid, golden, replace(record, keys=dict(self._recorder.keys)))
         else:
-            refusal = "; ".join(flaw for key, output in outputs.items() for flaw in flaws(key, output))
-            if not (self._update_all or (self._update_new and text is None)):
-                left = pending.Pending(
-                    self._item.nodeid, name, problem, refusal or pending.UNCHECKED, record.dumps(), text
-                )
-                self._leave(path, left, outputs)
-            if refusal := refusal or self._repeater.objection(self._item.nodeid, name, record, self._company()):
-                self._fail(path, f"not recorded: {refusal}")
-            text = record.dumps()
-        if text != on_disk:
-            self._write(path, suffix, text)
-        with suppress(OSError):  # A read-only checkout can still pass.
-            pending.remember(self._root, name, record, outputs)
+            self.comparer.compare(path, record, outputs, exact)
         return True
 
-    def _company(self) -> Iterator[str]:
-        for other in self._item.session.items:
-            if other.path == self._item.path and declares_golden(other):
-                yield other.nodeid
-
-    def _write(self, path: Path, suffix: str, text: str) -> None:
+    def _claim_path(self, index: int | str, exact: Environment | None) -> Path:
+        """Return the file of this golden, which a test may use only once."""
         __tracebackhide__ = True
-        snapshot = SnapshotAssertion(
-            session=self._config._syrupy,  # type: ignore[attr-defined]
-            extension_class=store.GoldenExtension,
-            test_location=PyTestLocation(self._item),
-            update_snapshots=True,
-        )
-        if not snapshot(name=suffix or None) == text:  # noqa: SIM201
-            self._fail(path, f"cannot be stored: {snapshot.executions[0].exception}")
-
-    def _leave(self, path: Path, left: pending.Pending, outputs: Mapping[str, Any]) -> NoReturn:
-        __tracebackhide__ = True
-        note = ""
-        try:
-            pending.leave(self._root, left, outputs)
-            self.left.append(left.golden)
-        except OSError as error:
-            note = f"\n  no pending golden could be written: {error}"
-        self._fail(path, left.verdict + note)
-
-    def _discard_pending(self) -> None:
-        """What an earlier run left must not outlive the code that gave it."""
-        first = pending.path_of(self._root, store.relative(self._config, store.path_of(self._item)))
-        with suppress(OSError):
-            for path in {first, *self._listings.files(first, pending.SUFFIX)}:
-                pending.discard(path)
+        path = store.path_of(self._item, store.suffix_of(index, identity(exact) if exact else ""))
+        if path.name.casefold() in self._compared:
+            self.comparer.fail(path, "this test has already used that name")
+        self._compared[path.name.casefold()] = path
+        return path
 
     def finish(self) -> None:
-        """Called when the test's body has passed."""
+        """Make the checks that are due once the test's body has passed."""
         __tracebackhide__ = True
         self.raise_swallowed()
         if not self._compared:
             pytest.fail("this test asks for `golden` but never compares with it", pytrace=False)
-        if self._probe:
-            return
-        used = set(map(store.in_any_environment, self._compared.values()))
-        for path in sorted(self._listings.files(store.path_of(self._item), ".json")):
-            if store.in_any_environment(path) in used:
-                continue
-            if self._update_all and not self._config.option.no_cleanup:
-                path.unlink()
-            else:
-                self._fail(path, "unused golden; `pytest --snapshot-update` deletes it")
-        if self._not_run:
-            pytest.skip(self._not_run)
-
-    def _fail(self, path: Path, problem: str) -> NoReturn:
-        __tracebackhide__ = True
-        raise pytest.fail.Exception(
-            f"{problem}\n  golden: {store.relative(self._config, path)}", pytrace=False
-        ) from None
+        if not self._probe:
+            self.comparer.finish(list(self._compared.values()))
 
 
 @dataclass(eq=False)

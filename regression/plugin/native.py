@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from ..environment import Environment, differences, identity, matches
-from ..record import DamagedGolden
-from ..verdict import Kind, Verdict
-from . import store
+from ..golden import store
+from ..golden.record import DamagedGolden
+from ..golden.verdict import Kind, Verdict
 
 NOT_RUN = "NOT RUN: no native golden for this environment"
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from .. import calls, sketch
 from ..environment import Environment
-from ..hooks import module_calls
+from ..golden import call_trace
+from ..golden.module_hooks import module_calls
+from ..golden.record import Digested, Record, digests, summarize
 from ..portable import VERSION, watch
-from ..record import Digested, Record, digests, preview
 from ..trace import Trace, tracing
+from ..values import preview
 
 MAX_SAMPLED_STAGES = 48
 
@@ -22,31 +23,31 @@ class Recorder:
         self.keys: dict[str, str] = {}
         self.shown: dict[str, Any] = {}
         self.media: dict[str, str] = {}
-        self.log = calls.CallLog()
+        self.log = call_trace.CallLog()
         self._trace, self._used_portable = trace, watch()
         self._samples: dict[str, str] = {}
         trace.on_stage = self._on_stage
 
     def _on_stage(self, name: str, value: Any) -> None:
         self.log.close(name)
-        if len(self._samples) < MAX_SAMPLED_STAGES and len(numbers := sketch.sample(value, sketch.STAGE_VALUES)):
-            self._samples[name] = sketch.pack(numbers)
+        if len(self._samples) < MAX_SAMPLED_STAGES and len(numbers := preview.sample(value, preview.STAGE_VALUES)):
+            self._samples[name] = preview.pack(numbers)
 
     def record(self, outputs: Mapping[str, Any], environment: Environment) -> Record:
-        modules, lines = calls.encode(self.log.calls)
+        modules, lines = call_trace.encode(self.log.calls)
         return Record(
             portable=VERSION if self._used_portable() else None,
             seed=self.seed,
             inputs=dict(self.inputs),
             stages=dict(self._trace.stages),
             outputs=digests(outputs),
-            previews={name: preview(output) for name, output in outputs.items()},
+            previews={name: summarize(output) for name, output in outputs.items()},
             environment=environment,
             memory=dict(self.memory),
             modules=modules,
             calls=lines,
             samples=dict(self._samples),
-            sketches=sketch.sketches(self.shown | {k: x for k, x in outputs.items() if not isinstance(x, Digested)}),
+            sketches=preview.sketches(self.shown | {k: x for k, x in outputs.items() if not isinstance(x, Digested)}),
             media=dict(self.media),
         )
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import pytest
 
-from ..record import is_golden
-from . import store
-from .fixture import declares_golden
-from .idle import USES_GOLDEN
+from ..golden import store
+from ..golden.record import is_golden
+from .comparer import UpdateFlags, declares_golden
+from .notes import notes_of
 
 _KEY = "regression_unused"
 
@@ -62,7 +62,7 @@ class UnusedGoldens:
                 self._unused.add(str(golden))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "call" and report.passed and not getattr(report, USES_GOLDEN, True):
+        if report.when == "call" and report.passed and not notes_of(report).uses_golden:
             self._unused.update(self._in_doubt.get(report.nodeid, ()))
 
     @pytest.hookimpl(optionalhook=True)
@@ -70,13 +70,12 @@ class UnusedGoldens:
         self._unused.update(getattr(node, "workeroutput", {}).get(_KEY, ()))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        option = self._config.option
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput[_KEY] = sorted(self._unused)
             return
         if not self._unused or session.exitstatus != pytest.ExitCode.OK:
             return
-        if option.update_snapshots and not option.no_cleanup and not option.collectonly:
+        if UpdateFlags.of(self._config).delete_unused and not self._config.getoption("--collect-only"):
             for golden in self._unused:
                 Path(golden).unlink()
             self._deleted = True

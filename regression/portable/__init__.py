@@ -7,6 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from .._internal.callable_module import make_callable
+
+__all__ = ["VERSION", "CompiledCodeBypassed", "UnsupportedOp", "is_active", "portable", "register", "register_exact"]
+
 VERSION = 1
 """Rises whenever a covered op would give other bits. Goldens record it."""
 
@@ -67,3 +71,6 @@ def register_exact(op: Any) -> None:
     from .mode import override
 
     override(op, None)
+
+
+make_callable(__name__, portable)

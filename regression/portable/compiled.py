@@ -1,6 +1,5 @@
 """Runs compiled code eagerly while a block is open, and says so, since its generated kernels then go unchecked."""
 
-import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 
+from .._internal import torch_compat
 from . import CompiledCodeBypassed
 
 _MESSAGE = (
@@ -18,25 +18,21 @@ _MESSAGE = (
 
 
 def _force_eager(stack: ExitStack, is_active: Callable[[], bool]) -> None:
-    from torch._dynamo import eval_frame
+    has_warned = False
 
-    choose, has_warned = eval_frame._callback_from_stance, False
-
-    def watched(callback: Any) -> Any:
-        """Dynamo calls this on entering a compiled function, and with None for a region that is kept from it."""
+    def warn_once() -> None:
         nonlocal has_warned
-        if callback and not has_warned and is_active():
+        if not has_warned and is_active():
             has_warned = True
-            warnings.warn(_MESSAGE, CompiledCodeBypassed, stacklevel=3)
-        return choose(callback)
+            warnings.warn(_MESSAGE, CompiledCodeBypassed, stacklevel=4)
 
     stack.enter_context(torch.compiler.set_stance("force_eager"))
-    stack.enter_context(patch.object(eval_frame, "_callback_from_stance", watched))
+    stack.enter_context(torch_compat.watching_compiled_calls(warn_once))
 
 
 def bypass(stack: ExitStack, is_active: Callable[[], bool]) -> None:
     """Keep compiled code eager until `stack` closes."""
-    if "torch._dynamo" in sys.modules:
+    if torch_compat.is_dynamo_loaded():
         _force_eager(stack, is_active)
         return
     # Nothing has been compiled yet, and importing dynamo takes a second. So that waits for a call of torch.compile.

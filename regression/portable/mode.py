@@ -10,15 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DispatchKey
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from . import UnsupportedOp, attention, collectives, convolution, fourier, norms, random, resampling, solving, uniform  # noqa: F401
-from .memory import cache_scope
+from .._internal import torch_compat
+from .._internal.torch_compat import OpOverload, decomposition_table, fake_mode, schema_of, tree_leaves
+from . import UnsupportedOp, dispatch
+from .ops import attention, collectives, convolution, fourier, norms, random, resampling, solving  # noqa: F401
 from .rules import EXACT, RULES, Rule
+from .scratch import cache_scope
 
 aten = torch.ops.aten
 Handler = Callable[..., Any]
@@ -28,15 +26,11 @@ op_count = 0
 """How many ops all blocks have seen."""
 
 
-class _Mode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The wrapper would import dynamo and slow every op; compilation is off in a block anyway.
-
+class _Mode(torch_compat.DispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         global op_count
         op_count += 1
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        if fake_mode() is not None:
             return func(*args, **kwargs or {})  # DTensor works out shapes on fake tensors, which hold no values.
         if types not in _PLAIN and any(kind not in (Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # A tensor subclass goes first, and its own ops come back here.
@@ -50,9 +44,7 @@ class _Mode(TorchDispatchMode):
 
 
 def is_active() -> bool:
-    return any(
-        isinstance(torch._C._get_dispatch_stack_at(i), _Mode) for i in range(torch._C._len_torch_dispatch_stack())
-    )
+    return torch_compat.is_in_mode(_Mode)
 
 
 @contextmanager
@@ -62,7 +54,7 @@ def activate() -> Iterator[None]:
         return
     if sys.float_info.min / 2 == 0:
         raise RuntimeError("portable() needs subnormal numbers; call torch.set_flush_denormal(False) first")
-    with uniform.uniform_dispatch(is_active), cache_scope(), _Mode():
+    with dispatch.uniform_dispatch(is_active), cache_scope(), _Mode():
         yield
 
 
@@ -145,7 +137,7 @@ def _into(names: list[str], packet: Any) -> Handler:
 def _integers_or(op: OpOverload, otherwise: Handler | None) -> Handler:
     """An ATen op on integers alone is exact, and one on meta tensors computes nothing."""
     may_be_exact = op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
-    writes = op._schema.is_mutable
+    writes = schema_of(op).is_mutable
 
     def run(*args: Any, **kwargs: Any) -> Any:
         inputs = tree_leaves((args, kwargs))
@@ -171,12 +163,10 @@ def _handler(op: OpOverload) -> Handler:
             return op if (function := _user_rules[key]) is None else _under_mode(function)
     name = op.overloadpacket.__name__
     functional = name.removesuffix("_") if not name.endswith("__") else name
-    outs = [argument.name for argument in op._schema.arguments if argument.is_out]
-    composite = torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        op.name(), DispatchKey.CompositeImplicitAutograd
-    )
+    outs = [argument.name for argument in schema_of(op).arguments if argument.is_out]
+    composite = torch_compat.is_composite(op)
     if op.namespace in ("profiler", "prim") or not any(
-        word in str(op._schema) for word in ("Tensor", "float", "Scalar")
+        word in str(schema_of(op)) for word in ("Tensor", "float", "Scalar")
     ):
         return op  # Bookkeeping, such as the version check that torchvision makes when it is imported.
     if op.namespace == "prims":
@@ -188,14 +178,14 @@ def _handler(op: OpOverload) -> Handler:
             return op
         if outs:
             return _into(outs, op.overloadpacket)
-        if (overload := op.__name__.removesuffix(".default")) in uniform.REPLACED:
+        if (overload := op.__name__.removesuffix(".default")) in dispatch.REPLACED:
             return _replaced(op, overload)
         if name in RULES and not composite:
             return _from_rule(op, RULES[name])
         if functional in RULES and not composite:
             return _in_place(_from_rule(getattr(aten, functional), RULES[functional]))  # type: ignore[arg-type]
     if composite:  # Seen only under inference_mode. This is how it is taken apart in every other mode.
-        return _under_mode(lambda *args, **kwargs: op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs))
+        return _under_mode(torch_compat.composite_kernel(op))
     if name.startswith("_foreach_"):
         return _under_mode(_foreach(name.removeprefix("_foreach_")))
     decomposition = decomposition_table.get(op)
@@ -204,7 +194,7 @@ def _handler(op: OpOverload) -> Handler:
 
 def _primitive(op: OpOverload) -> Handler:
     """torch's decompositions end in prims, which are defined by ATen ops. Coming back to one means none had a rule."""
-    definition, threads_inside = _under_mode(op.prim_impl), set()  # type: ignore[attr-defined]
+    definition, threads_inside = _under_mode(torch_compat.prim_definition(op)), set()
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if (thread := threading.get_ident()) in threads_inside:
@@ -221,11 +211,11 @@ def _primitive(op: OpOverload) -> Handler:
 def _replaced(op: OpOverload, name: str) -> Handler:
     """The ops that `uniform` keeps in one piece. Under inference_mode they come straight here."""
     if name not in RULES:
-        return _under_mode(uniform.REPLACED[name])
+        return _under_mode(dispatch.REPLACED[name])
     whole = _from_rule(op, RULES[name])
     if name != "scaled_dot_product_attention":
         return whole
-    return lambda *args, **kwargs: (_under_mode(uniform.attention) if any(args[4:5]) else whole)(*args, **kwargs)
+    return lambda *args, **kwargs: (_under_mode(dispatch.attention) if any(args[4:5]) else whole)(*args, **kwargs)
 
 
 def _foreach(name: str) -> Handler:

@@ -35,12 +35,12 @@ def rule(*names: str, composite: bool = False, floats_only: bool = False) -> Cal
     return decorate
 
 
-def widen(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """`x` in the type that it is computed in: float32 for the 16-bit types."""
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
-def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+def round_to(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Round to `dtype`. 16-bit types go by way of float32, as only some machines can round to them in one step."""
     if x.dtype == dtype:
         return x

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
+from .._internal.callable_module import make_callable
 from .report import Balance, Reading, Residency, size
 
 if TYPE_CHECKING:
@@ -47,3 +48,6 @@ def bytes_by_module(modules: Modules, depth: int = 2) -> dict[str, int]:
     with residency(modules) as report:
         pass
     return report.modules(depth)
+
+
+make_callable(__name__, residency)

@@ -10,10 +10,10 @@ from typing import Any
 import psutil  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch.utils._pytree import tree_leaves
 
-from ..holdings import Held, Span, held, spans
-from ..names import by_module
+from .._internal.live_tensors import NamedTensor, Span, named_tensors, spans
+from .._internal.names import by_module
+from .._internal.torch_compat import unpacked_weights
 from .reads import Reads
 from .report import Balance, Reading, Residency
 
@@ -42,26 +42,23 @@ def in_use() -> Reading:
     return Reading(+figures, tensors)
 
 
-def _packed(root: nn.Module, prefix: str) -> Iterator[Held]:
+def _packed(root: nn.Module, prefix: str) -> Iterator[NamedTensor]:
     """torch.ao keeps quantised weights in objects that are not tensors. Unpacked copies stand for them."""
     for name, module in root.named_modules(prefix=prefix):
-        for attribute in ("_packed_params", "_packed_weight"):
-            if isinstance(vars(module).get(attribute), torch.ScriptObject):
-                unpack = getattr(module, "_weight_bias", None) or getattr(module, "_weight", tuple)
-                for number, tensor in enumerate(x for x in tree_leaves(unpack()) if isinstance(x, Tensor)):
-                    yield Held(f"{name}.{attribute}.{number}".lstrip("."), tensor, "attribute", module)
+        for number, tensor in enumerate(unpacked_weights(module)):
+            yield NamedTensor(f"{name}.packed.{number}".lstrip("."), tensor, "attribute", module)
 
 
-def _holdings(modules: Any) -> Iterator[Held]:
+def _tensors_of(modules: Any) -> Iterator[NamedTensor]:
     if callable(modules) and not isinstance(modules, nn.Module):
         modules = modules()
     for name, module in modules.items() if isinstance(modules, Mapping) else [("", modules)]:
         if not isinstance(module, nn.Module):
             raise TypeError(f"residency takes modules, and {name or 'this'} is a {type(module).__name__}")
-        for item in held(module, name and f"{name}."):
+        for item in named_tensors(module, name and f"{name}."):
             yield item
             if item.kind == "parameter" and item.tensor.is_leaf and item.tensor.grad is not None:
-                yield Held(f"{item.name}.grad", item.tensor.grad, "attribute", item.owner)
+                yield NamedTensor(f"{item.name}.grad", item.tensor.grad, "attribute", item.owner)
         yield from _packed(module, name)
 
 
@@ -80,7 +77,7 @@ def _shares(storage: UntypedStorage, views: list[tuple[str, Span]]) -> Counter[s
 def fill(report: Residency, modules: Any, reads: Reads, since: Reading | None) -> None:
     views: dict[UntypedStorage, list[tuple[str, Span]]] = defaultdict(list)
     read, unjudged = set(), set()
-    items = list(_holdings(modules))  # Unpacked copies must live until the balance is taken.
+    items = list(_tensors_of(modules))  # Unpacked copies must live until the balance is taken.
     for item in items:
         if parts := [span for span in spans(item.tensor) if span.storage.device.type != "meta"]:
             report.tensors[item.name] = 0

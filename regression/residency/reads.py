@@ -1,6 +1,5 @@
 """Notes the bytes that ops read. Ops are watched, not modules, so a weight used from outside its module counts."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,12 +7,17 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
-from torch.utils._pytree import tree_leaves
 
-from ..holdings import Span, spans
+from .._internal.live_tensors import Span, spans
+from .._internal.torch_compat import (
+    DispatchMode,
+    OpOverload,
+    is_dynamo_loaded,
+    is_traceable_wrapper_subclass_type,
+    schema_of,
+    tree_leaves,
+)
 
 # Ops that take only the shape, type or device of their first argument, or of all their others.
 _SKIPS_FIRST = ("copy_", "fill_", "zero_", "size", "stride", "numel", "dim", "is_contiguous", "is_floating_point")
@@ -36,14 +40,10 @@ def _spans_in(values: Any) -> list[Span]:
     return [span for value in tree_leaves(values) if isinstance(value, Tensor) for span in spans(value)]
 
 
-class _Ops(TorchDispatchMode):
+class _Ops(DispatchMode):
     def __init__(self, reads: Reads) -> None:
         super().__init__()
         self._reads = reads
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if any(map(is_traceable_wrapper_subclass_type, types)):
@@ -60,7 +60,7 @@ class _Ops(TorchDispatchMode):
             operands = operands[:1]
         inputs = _spans_in(operands)
         result = func(*args, **kwargs or {})
-        viewed = [] if func._schema.is_mutable or not inputs else [span.storage for span in _spans_in(result)]
+        viewed = [] if schema_of(func).is_mutable or not inputs else [span.storage for span in _spans_in(result)]
         for span in inputs:
             if span.storage not in viewed:
                 self._reads.add(span)
@@ -85,7 +85,7 @@ class _Exports(TorchFunctionMode):
 def watching() -> Iterator[Reads]:
     reads = Reads()
     with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:  # A compiled kernel would read weights unseen.
+        if is_dynamo_loaded():  # A compiled kernel would read weights unseen.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         with _Ops(reads), _Exports(reads):
             yield reads

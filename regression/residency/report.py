@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..names import by_module, starred
+from .._internal.names import by_module, starred
 
 BUDGET = ("resident bytes", "unused bytes")
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from cosmos_ref import InputError, Settings, infer
 from cosmos_ref.checkpoint.source import find_checkpoint
 from cosmos_ref.plan import make_plan
-from regression.decoding import file_md5
+from regression.outputs.decoding import file_md5
 from tests.support import ROOT, image, question, relative_error
 
 ALONE = {"dp_shard_size": 1, "cp_size": 1, "cfgp_size": 1}

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from cosmos_ref import InputError, Settings
-from cosmos_ref.generate.batching import together
+from cosmos_ref.generate.batching import run_batched
 from cosmos_ref.generate.diffusion import denoise, run_tower
-from cosmos_ref.generate.texts import Texts
+from cosmos_ref.generate.prompt_cache import PromptKVCache
 from cosmos_ref.plan import resolve
+from cosmos_ref.runtime.pipelines import DiffusionPipeline
 from cosmos_ref.speed import compiled
 from regression.trace import tracing
 from tests.support import FAMILIES, engine_for, image, question, relative_error, run
@@ -84,11 +85,12 @@ def test_a_step_reads_nothing_back_to_the_host(mode, sample_of):
     """A tensor on the meta device has no values, so any read of one raises."""
     engine = engine_for([sample := sample_of(mode, normalize_cfg=True)], "tiny-nano")
     sample = resolve(sample, engine.plan.checkpoint)
-    prompt, steps = engine.prompter(sample), []
-    items = [replace(item, given=item.given.to("meta")) for item in engine._items(sample, prompt)]
+    prompt, steps = engine.components.prompter(sample), []
+    items = DiffusionPipeline(engine.components, PromptKVCache(engine.model)).conditioning_items(sample, prompt)
+    items = [replace(item, given=item.given.to("meta")) for item in items]
     model = engine.model.to("meta")
-    job = denoise(model, sample, prompt.ids, Texts(model), items, lambda: steps.append(1))
-    (latents,) = together([job], lambda asks: run_tower(model, asks, [[0], [1]]))
+    job = denoise(model, sample, prompt.ids, PromptKVCache(model), items, lambda: steps.append(1))
+    (latents,) = run_batched([job], lambda asks: run_tower(model, asks, [[0], [1]]))
     assert len(steps) == sample.num_steps and latents[0].is_meta
 
 

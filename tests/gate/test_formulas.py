@@ -97,13 +97,13 @@ def test_editing_keeps_the_source_clean_and_draws_a_second_image(sample_of, embe
     engine = engine_for([sample], dtype="float32")
     outputs = engine.run(sample).outputs
     resized = Image.open(sample.vision_path).resize((512, 320), Image.LANCZOS)
-    source = engine.vae.encode(torch.from_numpy(np.array(resized)).permute(2, 0, 1)[:, None] / 127.5 - 1)
+    source = engine.components.vae.encode(torch.from_numpy(np.array(resized)).permute(2, 0, 1)[:, None] / 127.5 - 1)
     for items, latents, _ in embedded:
         assert [bool(item.noisy.any()) for item in items] == [False, True]
         assert relative_error(latents[0], source) < 1e-5
     assert torch.equal(embedded[0][1][1], diffusion.initial_noise(source.shape, 0))
     assert outputs["vision"].shape == (3, 1, 320, 512) and relative_error(outputs["latents"], source) > 0.1
-    text = engine.prompter.tokenizer.inner.decode(engine.prompter(sample).ids[1])
+    text = engine.components.prompter.tokenizer.inner.decode(engine.components.prompter(sample).ids[1])
     assert text.startswith("<|im_start|>system\nYou are a helpful assistant who will edit images based on the user's")
 
 
@@ -113,7 +113,9 @@ def test_a_given_sound_stays_clean_and_steers_the_video(sample_of, embedded, tmp
     outputs = engine.run(sample).outputs
     pcm = np.frombuffer(Path(sample.sound_path).read_bytes()[44:], "<i2").reshape(-1, 2).T
     sound = torch.nn.functional.pad(torch.tensor(pcm / 32768).float(), (0, 14400 - 9000))
-    expected = engine.sound_tokenizer.inner.encode(sound[None]).latent_dist.sample(torch.Generator().manual_seed(0))
+    expected = engine.components.sound_tokenizer.inner.encode(sound[None]).latent_dist.sample(
+        torch.Generator().manual_seed(0)
+    )
     assert expected.shape == (1, 64, 8) and relative_error(outputs["sound_latents"], expected[0]) < 1e-5
     assert not embedded[0][0][1].noisy_tokens.any()
     other = sample_of("audio_image2video", sound_path=media.write_sound(tmp_path / "b.wav", 4000, 22050, 1))

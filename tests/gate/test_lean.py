@@ -8,8 +8,9 @@ import pytest
 from cosmos_ref import Settings, infer
 from cosmos_ref.checkpoint import mapped
 from cosmos_ref.checkpoint.source import EMBEDDED
-from cosmos_ref.engine import Engine
 from cosmos_ref.model.network import Cosmos3
+from cosmos_ref.model.pruned import Pruned
+from cosmos_ref.runtime.engine import Engine
 from regression import CheckpointError, digest
 from tests.media import EVERY_MODE
 from tests.support import engine_for, image, question
@@ -31,13 +32,13 @@ def map_small_tensors(monkeypatch):
 
 
 def lean(samples, checkpoint="tiny-edge", **settings):
-    return Engine(engine_for(samples, checkpoint, **settings).plan, lean=True)
+    return Engine(engine_for(samples, checkpoint, **settings).plan, prune_to_samples=True)
 
 
 @pytest.mark.parametrize(("checkpoint", "mode"), EVERY_MODE)
 def test_outputs_and_weight_digests_are_those_of_the_whole_model(checkpoint, mode, sample_of):
     whole = engine_for([sample := sample_of(mode)], checkpoint)
-    part = Engine(whole.plan, lean=True)
+    part = Engine(whole.plan, prune_to_samples=True)
     assert digest(part.run(sample).outputs) == digest(whole.run(sample).outputs)
     assert part.weights == whole.weights
 
@@ -46,7 +47,8 @@ def test_what_no_sample_reaches_is_left_out(sample_of):
     def held(*samples, **settings):
         engine = lean(samples, "tiny-nano", **settings)
         parts = {name: getattr(engine.model, name) for name in ("lm_head", "action", "sound")}
-        return {name for name, part in (parts | {"encoder": engine.vae.wan.encoder}).items() if part is not None}
+        parts["encoder"] = engine.components.vae.wan.encoder
+        return {name for name, part in parts.items() if not isinstance(part, Pruned)}
 
     assert held(image()) == set()
     assert held(image(), question()) == {"lm_head"}

@@ -5,9 +5,9 @@ import pkgutil
 import pytest
 import torch.distributed as dist
 
-from cosmos_ref import Settings, commands, load
+from cosmos_ref import Settings, load
 from cosmos_ref.checkpoint import seeded
-from cosmos_ref.cli import main
+from cosmos_ref.cli import commands, main
 from cosmos_ref.parallel.dims import ParallelDims
 from tests.support import question
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from regression import portable
-from tests.portable.cases import CASES, DTYPES, Inputs, draws, evaluate
+from tests.regression.portable.cases import CASES, DTYPES, Inputs, draws, evaluate
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

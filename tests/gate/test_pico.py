@@ -5,7 +5,7 @@ import pytest
 
 from cosmos_ref.train.world import Scene
 from tests import pixels
-from tests.tools.evaluate_pico import Studio, ends_near
+from tools.evaluate_pico import Studio, ends_near
 
 SCENE = Scene("blue", "square", 13, (22.5, 39), np.repeat([[1, 0], [0.4, -1]], 4, 0))
 

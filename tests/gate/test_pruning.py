@@ -52,7 +52,7 @@ def test_each_flag_works_alone(flag):
     engine = engine_for([question()], "tiny-nano", prune=False, experiment_overrides=[f"{OVERRIDE_KEYS[flag]}=false"])
     assert set(engine.weights) == {"reasoner", *WEIGHTS.values()} - {WEIGHTS[flag]}
     assert digest(engine.run(question()).outputs) == digest(run(question(), "tiny-nano"))
-    part = engine.vae if flag == "load_vision_tokenizer" else getattr(engine.model, WEIGHTS[flag])
+    part = engine.components.vae if flag == "load_vision_tokenizer" else getattr(engine.model, WEIGHTS[flag])
     for use in (part, lambda: part.proj_in):
         with pytest.raises(PrunedError, match=f"{flag}=False"):
             use()

@@ -16,10 +16,10 @@ from cosmos_ref.checkpoint.source import EMBEDDED
 from cosmos_ref.cli import main
 from cosmos_ref.generate.guidance import Guidance
 from cosmos_ref.guardrails.blocklist import BUILT_IN
-from cosmos_ref.outputs import replay, results
 from cosmos_ref.outputs.encode import mp4
 from cosmos_ref.outputs.folder import PREVIOUS, RECORD, altered_files, read_record, write_folder
-from regression.decoding import file_md5
+from cosmos_ref.runtime import provenance, replay
+from regression.outputs.decoding import file_md5
 from tests import media
 from tests.support import image, question
 
@@ -44,8 +44,8 @@ def change_the_template(checkpoint):
 
 
 def change_the_code(monkeypatch):
-    changed = results.code_identity() | {"cosmos_ref": "new"}
-    monkeypatch.setattr(results, "code_identity", lambda: changed)
+    changed = provenance.code_identity() | {"cosmos_ref": "new"}
+    monkeypatch.setattr(provenance, "code_identity", lambda: changed)
 
 
 def edit(folder, **fields):
@@ -190,8 +190,8 @@ def written(tmp_path_factory, sample_of):
         ("sample", flip, "vision.jpg: PSNR"),
         ("sample", lambda x: rewrite(x, "vision.jpg", b"no picture"), "cannot read"),
         ("sample", lambda x: rewrite(x, "output.safetensors", save({"latents": torch.ones(1)})), "latents: shape"),
-        ("sample", lambda x: (x / "reasoner_text.txt").write_text("a"), "no sample writes it"),
-        ("sample", lambda x: [(x / "vision.jpg").unlink(), edit(x, file_md5={}, outputs=[])], "it is missing"),
+        ("sample", lambda x: (x / "reasoner_text.txt").write_text("a"), "only in the folder"),
+        ("sample", lambda x: [(x / "vision.jpg").unlink(), edit(x, file_md5={}, outputs=[])], "only in the new run"),
         ("question", lambda x: rewrite(x, "reasoner_text.txt", b"other"), "reasoner_text.txt: from character"),
         ("question", lambda x: edit_outputs(x, lambda o: [*o, {"content": {"reasoner_text": "b"}}]), "of output 2"),
         ("wam", lambda x: edit_outputs(x, lambda o: [o[0] | {"content": {"action": [[1.0]]}}]), "record: action"),
@@ -216,12 +216,12 @@ def test_reproduce_follows_links_notices_a_lost_record_and_allows_another_encode
 
 @pytest.mark.parametrize("has_cuda", [False, True])
 def test_reproduce_replays_cuda_graphs_or_at_least_compiles(written, tmp_path, monkeypatch, has_cuda):
-    def load(settings, _):
+    def plan_run(_, settings):
         raise KeyError(settings.use_cuda_graphs, settings.compiles)
 
     folder = shutil.copytree(written / "sample", tmp_path / "sample")
     edit(folder, settings=read_record(folder)["settings"] | {"use_cuda_graphs": True, "device": "cuda"})
     monkeypatch.setattr(replay, "pick_device", lambda _: torch.device("cuda" if has_cuda else "cpu"))
-    monkeypatch.setattr(replay, "load", load)
+    monkeypatch.setattr(replay, "plan_run", plan_run)
     with pytest.raises(KeyError, match=f"{has_cuda}, True"):
         main(["reproduce", str(folder)])

@@ -5,7 +5,7 @@ import torch
 
 from regression import portable
 from tests.models.cases import CASES, SEEDED
-from tests.portable.cases import Inputs
+from tests.regression.portable.cases import Inputs
 from tests.support import relative_error
 
 NAMES = [pytest.param(name, marks=() if name.startswith("diffusers") else pytest.mark.download) for name in CASES]

@@ -30,7 +30,8 @@ def load(kind, folder, **options):
 
 
 def save_plain(kind, folder, **changes):
-    config = transformers.AutoConfig.for_model(kind, **SIZES | PLAIN.get(kind, {}) | changes)
+    fields = SIZES | PLAIN.get(kind, {}) | {"eos_token_id": tokenizer().eos_token_id}
+    config = transformers.AutoConfig.for_model(kind, **fields | changes)
     model = stir(transformers.AutoModelForCausalLM.from_config(config))
     if config.tie_word_embeddings:  # Otherwise each token would predict itself.
         model.get_input_embeddings().weight.data /= 16

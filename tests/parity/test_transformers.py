@@ -5,7 +5,7 @@ import transformers
 from cosmos_ref.errors import InputError
 from cosmos_ref.generate import reasoner
 from cosmos_ref.generate.reasoner import probabilities
-from cosmos_ref.model.attention import DecodeCache
+from cosmos_ref.model.attention import KVCache
 from cosmos_ref.model.rope import text_positions
 from tests import media
 from tests.parity.conftest import make_reasoner, tokenizer
@@ -42,8 +42,8 @@ def test_cached_logits_match_a_full_forward(family, tmp_path):
     ids = prompt_ids("Describe the room.")
     expected = saved(family, tmp_path)(ids).logits[0, 4:]
     model = engine_for([question()], tmp_path).model
-    cache = DecodeCache(model.rope(text_positions(ids.shape[1])))
-    logits = [model.read_prompt(model.embed_tokens(ids[0, :5]), cache)]
+    cache = KVCache(model.rope(text_positions(ids.shape[1])))
+    logits = [model.prefill(model.embed_tokens(ids[0, :5]), cache)]
     logits += [model.next_logits(token, [cache])[0] for token in ids[0, 5:].split(1)]
     assert relative_error(torch.stack(logits), expected) < 1e-5
 

@@ -16,10 +16,10 @@ from ...checkpoint.seeded import (
     write_encoder,
     write_pipeline,
 )
+from ...checkpoint.source import DEFAULTS_FILE
 from ...model.config import EDGE, ModelConfig
 from ...model.encoder import VisionEncoder
 from ...model.network import Cosmos3
-from ...plan import DEFAULTS_FILE
 from ...samples.actions import DOMAINS
 from ...samples.schema import ACTION_MODES, VIDEO_MODES
 from ..data import DOMAIN

@@ -9,8 +9,8 @@ import torch
 
 from regression import check_native, stage
 from regression.cli import main
-from regression.closeness import error_between, relative_error, scale_of
 from regression.portable import is_active
+from regression.values.closeness import error_between, relative_error, scale_of
 
 NORMAL = np.random.default_rng(0).standard_normal(4000).astype(np.float32)
 

@@ -7,8 +7,8 @@ from markdown_it import MarkdownIt
 
 from regression.compare import render
 from regression.compare.cases import Case, Comparison, State, judge, md5
-from regression.plugin.probe import Result
-from regression.record import Record
+from regression.golden.record import Record
+from regression.rerun.probe import Result
 
 RECORD = Record(None, 0, {"weights": "w"}, {"logits": "l"}, {"ids": "a" * 32}, memory={"net": 100})
 

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from cosmos_ref.cli import main as cosmos_ref
 from regression import digest
 from regression.cli import main
-from regression.measure import measure
+from regression.values.metrics import measure
 from tests.project import fails, run
 from tests.support import python
 
@@ -91,7 +91,7 @@ def test_our_folders(tmp_path, diff, project, monkeypatch):
     fails(diff(a, other := infer("other", "--seed", "1")), "md5 of vision", "SSIM", "latents: ", "seed: 0 -> 1")
     script = "import shutil, sys; shutil.copytree('kept', sys.argv[1], dirs_exist_ok=True)"
     project.makefile(".toml", regress=f'[cases.a]\ncommand = ["{{python}}", "-c", "{script}", "{{out}}"]')
-    monkeypatch.setattr("regression.plugin.repeat.Repeater.objection", lambda *_: "")
+    monkeypatch.setattr("regression.rerun.repeat.Repeater.check", lambda *_: None)
     for folder, flags, status in ((a, ["--snapshot-update"], 0), (coarse, [], 0), (other, [], 1)):
         shutil.copytree(folder, project.path / "kept", dirs_exist_ok=True)
         assert run(project, *flags)[0] == status
@@ -107,7 +107,7 @@ def test_measures():
 
 
 def test_a_command_that_writes_a_picture_is_judged_by_its_pixels(project, monkeypatch):
-    monkeypatch.setattr("regression.plugin.repeat.Repeater.objection", lambda *_: "")
+    monkeypatch.setattr("regression.rerun.repeat.Repeater.check", lambda *_: None)
     copy = "import shutil, sys; shutil.copy('a.png', sys.argv[1])"
     project.makefile(".toml", regress=f'[cases.a]\ncommand = ["{{python}}", "-c", "{copy}", "{{out}}"]')
     for pixels, level, flags, status in (

@@ -3,7 +3,6 @@
 import json
 import shutil
 import struct
-import subprocess
 import zlib
 from fractions import Fraction
 
@@ -15,9 +14,10 @@ from PIL import Image, ImageCms
 
 from cosmos_ref.outputs.encode import jpeg, mp4
 from regression.cli import main
-from regression.decoding import file_md5
+from regression.golden.record import Record
+from regression.outputs.decoding import file_md5
 from regression.plugin.command import Case
-from regression.record import Record
+from regression.rerun import launch
 from tests import media
 from tests.project import fails, run
 
@@ -277,8 +277,8 @@ def test_what_cannot_be_read_is_an_error(tmp_path, capsys):
 def test_a_gate_that_checked_nothing_fails(unchecked_project, monkeypatch):
     unchecked_project.makefile(".toml", regress='[cases.a]\ncommand = ["echo", "a"]\nstdout = true\nnative = true')
 
-    def in_this_process(command):
-        return subprocess.CompletedProcess(command, run(unchecked_project, *command[3:])[0])
+    def in_this_process(arguments):
+        return launch.Finished(run(unchecked_project, *arguments)[0], "")
 
-    monkeypatch.setattr("regression.commands.gate.subprocess", type("Stub", (), {"run": in_this_process}))
+    monkeypatch.setattr(launch, "run_pytest", in_this_process)
     assert main(["gate", "--update"]) == main(["gate"]) == 1

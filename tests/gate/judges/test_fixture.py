@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from regression.plugin.store import Listings
+from regression.golden.store import Listings
 from tests.project import fails, goldens, run
 
 pytestmark = pytest.mark.usefixtures("unchecked_project")

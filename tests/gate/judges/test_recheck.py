@@ -1,27 +1,31 @@
-"""What the runs in fresh processes make of a result. Here they are scripted; tests/unit starts real ones."""
+"""What the runs in fresh processes make of a result. Here they are scripted; tests/regression starts real ones."""
 
 from dataclasses import replace
 
 import pytest
 
-from regression.plugin import kernels
-from regression.plugin.probe import Result
-from regression.plugin.repeat import Repeater, _Run
-from regression.record import Record
+from regression.golden.record import Record
+from regression.rerun import kernels
+from regression.rerun.probe import Result
+from regression.rerun.repeat import Repeater, _Run
 
 RECORD = Record(1, 0, {"weights": "w"}, {}, {"x": "a"}, environment={"threads": 4})
 OTHER = replace(RECORD, outputs={"x": "b"})
 SKIPPED, FAILED = Result("skipped"), Result("failed")
 
 
-def objection(monkeypatch, here, elsewhere, record=RECORD, reseeded=OTHER, golden="g.json"):
+def rejection(monkeypatch, here, elsewhere, record=RECORD, reseeded=OTHER, golden="g.json"):
     def launch(_, tests, variants, unlike=None):
         outcomes = (reseeded if variant.seed_shift else here if unlike is None else elsewhere for variant in variants)
         results = (x if isinstance(x, Result) else Result(records={golden: x}) for x in outcomes)
         return _Run([dict.fromkeys(tests, result) for result in results], "the log")
 
     monkeypatch.setattr(Repeater, "_launch", launch)
-    return Repeater(None).objection("t", golden, record, [])
+    found = Repeater(None).check("t", golden, record, [])
+    if found is None:
+        return ""
+    assert found.explains_a_failure == found.message.startswith(("not portable", "not repeatable"))
+    return found.message
 
 
 @pytest.mark.parametrize(
@@ -47,13 +51,13 @@ def objection(monkeypatch, here, elsewhere, record=RECORD, reseeded=OTHER, golde
         (RECORD, RECORD, {"reseeded": FAILED, "record": replace(RECORD, seed=None)}, ""),
     ],
 )
-def test_objections(monkeypatch, here, elsewhere, options, start):
-    found = objection(monkeypatch, here, elsewhere, **options)
+def test_rejections(monkeypatch, here, elsewhere, options, start):
+    found = rejection(monkeypatch, here, elsewhere, **options)
     assert found.startswith(start) and bool(found) == bool(start)
 
 
 def test_an_input_that_depends_on_the_machine_is_named(monkeypatch):
-    found = objection(monkeypatch, RECORD, replace(OTHER, inputs={"weights": "v"}))
+    found = rejection(monkeypatch, RECORD, replace(OTHER, inputs={"weights": "v"}))
     assert "cause: the input 'weights' depends on the machine" in found
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from regression import check_native, digest, portable, stage
-from regression.hooks import module_calls
-from regression.plugin import diagnosis
+from regression.golden.module_hooks import module_calls
+from regression.golden.record import Record
+from regression.golden.verdict import Kind, judge
 from regression.plugin.recorder import recording
-from regression.record import Record
-from regression.verdict import Kind, judge
+from regression.rerun import diagnosis
 from tests.project import run as run_pytest
 
 
@@ -95,7 +95,7 @@ def test_a_difference_that_dies_out_is_passed_over():
 
 
 def test_a_dated_trace_passes_with_a_note_and_can_be_refreshed(torch_project, monkeypatch):
-    monkeypatch.setattr("regression.plugin.repeat.Repeater.objection", lambda *_: "")
+    monkeypatch.setattr("regression.rerun.repeat.Repeater.check", lambda *_: None)
     source = "import torch\ndef test_case(golden):\n    assert torch.nn.ReLU()(torch.arange(3.0)) == golden"
     run_pytest(torch_project, "--snapshot-update", source=source)
     status, output = run_pytest(torch_project, source=source.replace("ReLU", "ReLU6"))

@@ -1,0 +1,1 @@
+"""Benchmarks of speed and memory. docs/performance.md gives their methods and results."""

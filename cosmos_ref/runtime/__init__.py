@@ -1,0 +1,1 @@
+"""Running a plan: loading its components, the two pipelines, and writing and replaying results."""

@@ -1,0 +1,1 @@
+"""Output folders: decoding their files, and comparing two of them."""

@@ -1,0 +1,1 @@
+"""Running tests again in a fresh process, to see whether their results repeat."""

@@ -1,0 +1,134 @@
+"""A pytest run that writes down each test's records and outcome, and touches no golden."""
+
+import json
+import os
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pytest
+
+from ..golden.record import Record
+
+VARIABLE = "REGRESSION_PROBE"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to run the tests."""
+
+    seed_shift: int = 0
+    """If not 0, only the tests that asked for a seed run."""
+    traced: bool = True
+    global_seed: int | None = None
+    deterministic: bool = False
+    fill_memory: bool = False
+    threads: int | None = None
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        torch = sys.modules.get("torch")
+        if self.global_seed is not None:
+            random.seed(self.global_seed)
+            np.random.seed(self.global_seed)
+            if torch:
+                torch.manual_seed(self.global_seed)
+        with ExitStack() as stack:
+            if torch and self.threads:
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(self.threads)
+            if torch and self.deterministic:
+                settings, warn_only = torch.utils.deterministic, torch.is_deterministic_algorithms_warn_only_enabled()
+                before = torch.are_deterministic_algorithms_enabled()
+                stack.callback(torch.use_deterministic_algorithms, before, warn_only=warn_only)
+                stack.callback(setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory)
+                torch.use_deterministic_algorithms(True, warn_only=True)
+                settings.fill_uninitialized_memory = self.fill_memory
+            yield
+
+
+@dataclass
+class Result:
+    outcome: Literal["passed", "failed", "skipped"] = "passed"
+    """As pytest reports it."""
+    duration: float = 0.0
+    message: str = ""
+    records: dict[str, Record] = field(default_factory=dict)
+    """By the golden's path under the root directory."""
+
+
+@dataclass(eq=False)
+class Probe:
+    tests: list[str] | None
+    """Node ids, or None for all that are selected."""
+    results: str
+    reverse: bool = False
+    variants: list[dict[str, Any]] = field(default_factory=lambda: [{}])
+
+    def __post_init__(self) -> None:
+        self.variant, self._number = Variant(), 0
+        self._result, self._seeded = Result(), set[str]()
+
+    @classmethod
+    def from_environment(cls) -> "Probe | None":
+        request = os.environ.pop(VARIABLE, None)
+        return cls(**json.loads(Path(request).read_text(encoding="utf-8"))) if request else None
+
+    def report(self, test: str, golden: str, record: Record) -> None:
+        self._result.records[golden] = record
+        if record.seed is not None:
+            self._seeded.add(test)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        wanted = set(self.tests or ())
+        chosen = [item for item in items if self.tests is None or item.nodeid in wanted]
+        items[:] = chosen[::-1] if self.reverse else chosen
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._note(report)
+            self._write(report.nodeid)
+
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        """All fixtures are torn down between two variants."""
+        for number, options in enumerate(self.variants):
+            self.variant, self._number = Variant(**options), number
+            items = [item for item in session.items if not self.variant.seed_shift or item.nodeid in self._seeded]
+            for item, following in zip(items, [*items[1:], None], strict=False):
+                with self.variant.applied():
+                    item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+                self._write(item.nodeid)
+        return True
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._result.duration += report.duration
+        if not report.passed and self._result.outcome != "failed":
+            self._note(report)
+
+    def _note(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+        crash = getattr(report.longrepr, "reprcrash", None)
+        self._result.outcome, self._result.message = report.outcome, crash.message if crash else text
+
+    def _write(self, test: str) -> None:
+        result, self._result = self._result, Result()
+        records = {golden: record.dumps() for golden, record in result.records.items()}
+        with Path(self.results).open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"test": test, "variant": self._number} | vars(result) | {"records": records}) + "\n")
+
+
+def read_results(path: str | os.PathLike[str], variant: int = 0) -> dict[str, Result]:
+    """By node id. A test that did not end has no entry."""
+    results = {}
+    for line in Path(path).read_text(encoding="utf-8").split("\n")[:-1] if Path(path).exists() else ():
+        entry = json.loads(line)
+        if entry.pop("variant") == variant:
+            test, records = entry.pop("test"), entry.pop("records")
+            results[test] = Result(**entry, records={golden: Record.loads(text) for golden, text in records.items()})
+    return results

@@ -1,0 +1,1 @@
+"""Numbers taken from values: previews for goldens, and how far apart two values are."""

@@ -1,0 +1,1 @@
+"""Tools for working on this project. Each runs as `python -m tools.NAME`."""
