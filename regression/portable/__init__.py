@@ -12,10 +12,10 @@ from .._internal.callable_module import make_callable
 __all__ = ["VERSION", "CompiledCodeBypassed", "UnsupportedOp", "is_active", "portable", "register", "register_exact"]
 
 VERSION = 1
-"""Rises whenever a covered op would give other bits. Goldens record it."""
+"""The version of the arithmetic, which goldens record. Raise it whenever a covered op would give different bits."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_opened = _closed = 0
+_opened = _closed = 0  # How many `portable()` blocks have been entered and left, over all threads.
 
 
 class UnsupportedOp(NotImplementedError):
@@ -41,7 +41,7 @@ def portable() -> Iterator[None]:
 
 
 def is_active() -> bool:
-    """Whether this thread is inside `portable()`. A custom kernel can ask, and step aside for the plain ops."""
+    """Return whether this thread is inside `portable()`, so that a custom kernel can fall back to plain ops."""
     if _opened == _closed:
         return False
     from .mode import is_active
@@ -50,13 +50,16 @@ def is_active() -> bool:
 
 
 def watch() -> Callable[[], bool]:
-    """A function that tells whether a block has been open at any time since this call."""
+    """Return a function that tells whether any `portable()` block has been open since this call to `watch`."""
     closed_before = _closed
     return lambda: _opened > closed_before
 
 
 def register(op: Any) -> Callable[[Function], Function]:
-    """Cover `op` (such as `torch.ops.mylib.blur`) with a function made of ops that are already covered."""
+    """Return a decorator that makes a function the portable form of `op`, such as `torch.ops.mylib.blur`.
+
+    The function must use only ops that are already covered.
+    """
     from .mode import override
 
     def decorate(function: Function) -> Function:
@@ -67,7 +70,7 @@ def register(op: Any) -> Callable[[Function], Function]:
 
 
 def register_exact(op: Any) -> None:
-    """Vouch that the stock kernels of `op` already give the same bits everywhere."""
+    """Declare that the stock kernels of `op` already give the same bits on every machine. This is not checked."""
     from .mode import override
 
     override(op, None)

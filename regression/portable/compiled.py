@@ -1,4 +1,4 @@
-"""Runs compiled code eagerly while a block is open, and says so, since its generated kernels then go unchecked."""
+"""Runs compiled code eagerly inside `portable()`, and warns that its generated kernels are not being checked."""
 
 import warnings
 from collections.abc import Callable
@@ -35,14 +35,16 @@ def bypass(stack: ExitStack, is_active: Callable[[], bool]) -> None:
     if torch_compat.is_dynamo_loaded():
         _force_eager(stack, is_active)
         return
-    # Nothing has been compiled yet, and importing dynamo takes a second. So that waits for a call of torch.compile.
-    compile_, is_forced = torch.compile, False
+    # Nothing has been compiled yet. Forcing eager mode imports dynamo, which takes a second, so put it off until the
+    # first call of torch.compile.
+    original_compile, is_forced = torch.compile, False
 
-    def compile_later(*args: Any, **kwargs: Any) -> Any:
+    def force_eager_then_compile(*args: Any, **kwargs: Any) -> Any:
         nonlocal is_forced
-        if not is_forced and torch.compile is compile_later:  # Otherwise someone kept this function past the block.
+        # A caller may keep this wrapper after the block has ended and torch.compile has been restored.
+        if not is_forced and torch.compile is force_eager_then_compile:
             is_forced = True
             _force_eager(stack, is_active)
-        return compile_(*args, **kwargs)
+        return original_compile(*args, **kwargs)
 
-    stack.enter_context(patch.object(torch, "compile", compile_later))
+    stack.enter_context(patch.object(torch, "compile", force_eager_then_compile))

@@ -1,4 +1,4 @@
-"""The torch mode: finds the portable form of each ATen op, or raises."""
+"""The dispatch mode behind `portable()`. It finds the portable form of each ATen op, or raises `UnsupportedOp`."""
 
 import inspect
 import sys
@@ -20,10 +20,10 @@ from .scratch import cache_scope
 
 aten = torch.ops.aten
 Handler = Callable[..., Any]
-_user_rules: dict[Any, Handler | None] = {}
-_PLAIN = ((), (Tensor,))
+_user_rules: dict[Any, Handler | None] = {}  # None marks an op whose stock kernels are declared exact.
+_PLAIN_TYPES = ((), (Tensor,))
 op_count = 0
-"""How many ops all blocks have seen."""
+"""The number of ops dispatched so far, over all `portable()` blocks."""
 
 
 class _Mode(torch_compat.DispatchMode):
@@ -32,8 +32,8 @@ class _Mode(torch_compat.DispatchMode):
         op_count += 1
         if fake_mode() is not None:
             return func(*args, **kwargs or {})  # DTensor works out shapes on fake tensors, which hold no values.
-        if types not in _PLAIN and any(kind not in (Tensor, nn.Parameter) for kind in types):
-            return NotImplemented  # A tensor subclass goes first, and its own ops come back here.
+        if types not in _PLAIN_TYPES and any(kind not in (Tensor, nn.Parameter) for kind in types):
+            return NotImplemented  # Let the tensor subclass handle the op. The ops that it calls come back here.
         try:
             return _handler(func)(*args, **kwargs) if kwargs else _handler(func)(*args)
         except UnsupportedOp as error:
@@ -49,6 +49,7 @@ def is_active() -> bool:
 
 @contextmanager
 def activate() -> Iterator[None]:
+    """Turn portable arithmetic on for this thread. A nested call changes nothing."""
     if is_active():
         yield
         return
@@ -59,12 +60,14 @@ def activate() -> Iterator[None]:
 
 
 def override(op: Any, function: Handler | None) -> None:
+    """Run `function` in place of `op`. If `function` is None, trust the stock kernels of `op`."""
     _user_rules[op] = function
     _handler.cache_clear()
 
 
 def _explain(op: OpOverload, detail: str) -> str:
-    modules = []
+    """Return the message of an `UnsupportedOp`, naming the op and the innermost module on the call stack."""
+    modules = []  # The modules on the call stack, innermost first.
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if isinstance(owner := frame.f_locals.get("self"), nn.Module):
@@ -74,13 +77,16 @@ def _explain(op: OpOverload, detail: str) -> str:
         paths = (name for root in modules[::-1] for name, module in root.named_modules() if module is modules[0])
         path, kind = next(paths), type(modules[0]).__name__
         place = f"in module {path} ({kind})" if path else f"in module {kind}"
+    case = f" for {detail}" if detail else ""
     return (
-        f"{op}, called {place}, is not covered by portable arithmetic{f' for {detail}' if detail else ''}. "
+        f"{op}, called {place}, is not covered by portable arithmetic{case}. "
         "Cover it with regression.portable.register, or compute it outside portable()."
     )
 
 
 def _under_mode(function: Handler) -> Handler:
+    """Wrap `function` so that the ops it calls are portable too. torch suspends a mode while its handler runs."""
+
     def run(*args: Any, **kwargs: Any) -> Any:
         with _Mode():
             return function(*args, **kwargs)
@@ -89,6 +95,7 @@ def _under_mode(function: Handler) -> Handler:
 
 
 def _is_inexact(value: Any) -> bool:
+    """Return whether `value` is a floating-point or complex tensor, dtype or Python number."""
     kind = value.dtype if isinstance(value, Tensor) else value
     if isinstance(kind, torch.dtype):
         return kind.is_floating_point or kind.is_complex
@@ -96,6 +103,7 @@ def _is_inexact(value: Any) -> bool:
 
 
 def _from_rule(op: OpOverload, rule: Rule) -> Handler:
+    """Return a handler that runs `rule`, except on meta tensors and on calls that `rule.floats_only` exempts."""
     function = _under_mode(rule.function) if rule.composite else rule.function
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -112,6 +120,8 @@ def _from_rule(op: OpOverload, rule: Rule) -> Handler:
 
 
 def _in_place(functional: Handler) -> Handler:
+    """Return a handler for an in-place op: run the functional form, then copy its result into the first argument."""
+
     def run(target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result = functional(target, *args, **kwargs)
         if not torch.can_cast(result.dtype, target.dtype):
@@ -121,7 +131,9 @@ def _in_place(functional: Handler) -> Handler:
     return run
 
 
-def _into(names: list[str], packet: Any) -> Handler:
+def _with_out(names: list[str], packet: Any) -> Handler:
+    """Return a handler for an `out=` overload: run the op without the arguments in `names`, then copy into them."""
+
     def run(*args: Any, **kwargs: Any) -> Any:
         outs = [kwargs.pop(name) for name in names]
         is_factory = not any(isinstance(value, Tensor) for value in tree_leaves(args))
@@ -135,7 +147,11 @@ def _into(names: list[str], packet: Any) -> Handler:
 
 
 def _integers_or(op: OpOverload, otherwise: Handler | None) -> Handler:
-    """An ATen op on integers alone is exact, and one on meta tensors computes nothing."""
+    """Return a handler for an op that has no rule.
+
+    The stock kernel runs where it is safe: an ATen op on integers alone is exact unless it is random, and an op on meta
+    tensors computes nothing. Any other call goes to `otherwise`, or raises `UnsupportedOp` if there is none.
+    """
     may_be_exact = op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
     writes = schema_of(op).is_mutable
 
@@ -158,6 +174,7 @@ def _integers_or(op: OpOverload, otherwise: Handler | None) -> Handler:
 
 @cache
 def _handler(op: OpOverload) -> Handler:
+    """Return the function that runs in place of `op`. The first case below that applies wins."""
     for key in (op, op.overloadpacket):
         if key in _user_rules:
             return op if (function := _user_rules[key]) is None else _under_mode(function)
@@ -165,9 +182,8 @@ def _handler(op: OpOverload) -> Handler:
     functional = name.removesuffix("_") if not name.endswith("__") else name
     outs = [argument.name for argument in schema_of(op).arguments if argument.is_out]
     composite = torch_compat.is_composite(op)
-    if op.namespace in ("profiler", "prim") or not any(
-        word in str(schema_of(op)) for word in ("Tensor", "float", "Scalar")
-    ):
+    may_compute = any(word in str(schema_of(op)) for word in ("Tensor", "float", "Scalar"))
+    if op.namespace in ("profiler", "prim") or not may_compute:
         return op  # Bookkeeping, such as the version check that torchvision makes when it is imported.
     if op.namespace == "prims":
         return _primitive(op)
@@ -177,14 +193,14 @@ def _handler(op: OpOverload) -> Handler:
         if functional in EXACT:
             return op
         if outs:
-            return _into(outs, op.overloadpacket)
+            return _with_out(outs, op.overloadpacket)
         if (overload := op.__name__.removesuffix(".default")) in dispatch.REPLACED:
             return _replaced(op, overload)
         if name in RULES and not composite:
             return _from_rule(op, RULES[name])
         if functional in RULES and not composite:
             return _in_place(_from_rule(getattr(aten, functional), RULES[functional]))  # type: ignore[arg-type]
-    if composite:  # Seen only under inference_mode. This is how it is taken apart in every other mode.
+    if composite:  # Such ops arrive whole only under inference_mode. Decompose them as torch does outside it.
         return _under_mode(torch_compat.composite_kernel(op))
     if name.startswith("_foreach_"):
         return _under_mode(_foreach(name.removeprefix("_foreach_")))
@@ -193,7 +209,11 @@ def _handler(op: OpOverload) -> Handler:
 
 
 def _primitive(op: OpOverload) -> Handler:
-    """torch's decompositions end in prims, which are defined by ATen ops. Coming back to one means none had a rule."""
+    """Return a handler that runs one of torch's prims through the ATen ops that define it.
+
+    torch's decompositions end in prims. If a prim's definition leads back to the same prim, no op on the way had a
+    rule, so the handler raises `UnsupportedOp` to end the recursion.
+    """
     definition, threads_inside = _under_mode(torch_compat.prim_definition(op)), set()
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -209,17 +229,29 @@ def _primitive(op: OpOverload) -> Handler:
 
 
 def _replaced(op: OpOverload, name: str) -> Handler:
-    """The ops that `uniform` keeps in one piece. Under inference_mode they come straight here."""
+    """Return a handler for an op in `dispatch.REPLACED`.
+
+    Such an op reaches the mode when `dispatch` passes it on undecomposed, or directly under inference_mode.
+    """
     if name not in RULES:
         return _under_mode(dispatch.REPLACED[name])
     whole = _from_rule(op, RULES[name])
     if name != "scaled_dot_product_attention":
         return whole
-    return lambda *args, **kwargs: (_under_mode(dispatch.attention) if any(args[4:5]) else whole)(*args, **kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > 4 and args[4]:  # This is `dropout_p`, which the rule does not handle.
+            return _under_mode(dispatch.attention)(*args, **kwargs)
+        return whole(*args, **kwargs)
+
+    return run
 
 
 def _foreach(name: str) -> Handler:
-    """Optimizers use these on CUDA and a loop on CPU, so they are the loop."""
+    """Return a handler that runs `_foreach_<name>` as a loop over its tensors.
+
+    Optimizers use the foreach ops on CUDA and a loop on CPU, and the two must give the same bits.
+    """
 
     def run(*args: Any, **kwargs: Any) -> list[Tensor] | None:
         count = len(next(value for value in args if isinstance(value, list)))

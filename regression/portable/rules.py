@@ -10,23 +10,26 @@ from torch import Tensor
 from . import Function
 
 BLOCK = 1 << 17
-"""Elements that a run of elementwise passes works on at a time, so that they stay in cache. Never affects bits."""
+"""How many elements a chain of elementwise ops handles at a time, to stay in cache. It never affects the result."""
 
 
 @dataclass(frozen=True)
 class Rule:
+    """The portable form of an ATen op, and how the dispatch mode should call it."""
+
     function: Callable[..., Any]
     composite: bool
-    """True: made of covered ops, and run under the mode. False: run on stock kernels, of which it uses exact ones."""
+    """If true, `function` runs under the mode and may call any covered op. If false, its ops run on stock kernels,
+    so it must use them only in ways that give the same bits everywhere."""
     floats_only: bool
-    """True: a call that involves no floating-point value goes to the stock kernel."""
+    """If true, a call that involves no floating-point value goes to the stock kernel."""
 
 
 RULES: dict[str, Rule] = {}
 
 
 def rule(*names: str, composite: bool = False, floats_only: bool = False) -> Callable[[Function], Function]:
-    """Declare the rule for these ATen ops. Their in-place and `out=` forms follow from it."""
+    """Register the decorated function as the rule for these ATen ops, and so for their in-place and `out=` forms."""
 
     def decorate(function: Function) -> Function:
         RULES.update(dict.fromkeys(names, Rule(function, composite, floats_only)))
@@ -36,15 +39,19 @@ def rule(*names: str, composite: bool = False, floats_only: bool = False) -> Cal
 
 
 def upcast(x: Tensor) -> Tensor:
-    """`x` in the type that it is computed in: float32 for the 16-bit types."""
+    """Return `x` in the dtype used for computing: float32 and float64 are kept, and all others become float32."""
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
 def round_to(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round to `dtype`. 16-bit types go by way of float32, as only some machines can round to them in one step."""
+    """Round `x` to `dtype`. 16-bit types go through float32, as only some machines can round to them in one step."""
     if x.dtype == dtype:
         return x
-    return x.float() if dtype == torch.float32 else x.to(dtype) if dtype == torch.float64 else x.float().to(dtype)
+    if dtype == torch.float32:
+        return x.float()
+    if dtype == torch.float64:
+        return x.to(dtype)
+    return x.float().to(dtype)
 
 
 # Ops that move, select or compare values, or round them in the one way that IEEE 754 allows.
@@ -76,3 +83,4 @@ _COMPARISONS = """
 """
 _ROUNDINGS = "ceil copysign floor frexp nan_to_num neg nextafter sign trunc"
 EXACT = frozenset(" ".join((_VIEWS, _COPIES, _STORAGE, _COMPARISONS, _ROUNDINGS)).split())
+"""The ops that need no rule, because their stock kernels give the same bits on every machine."""

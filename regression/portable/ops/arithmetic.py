@@ -1,4 +1,8 @@
-"""Basic arithmetic and casts, as single IEEE operations: no fused multiply-add, no reciprocal, one sign of zero."""
+"""Basic arithmetic and casts, as single IEEE operations.
+
+Nothing here uses a fused multiply-add or divides by multiplying with a reciprocal. Where the sign of a zero would
+depend on the machine, the result is 0.0.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +18,16 @@ HALVES = (torch.bfloat16, torch.float16)
 Operand = Tensor | float
 
 
-def _single(op: Callable[[Any, Any], Tensor], a: Operand, b: Operand) -> Tensor:
-    """One correctly rounded operation. Beside a 16-bit tensor a scalar keeps float32 precision, as on CUDA."""
-    if isinstance(a, Tensor) and (
-        a.dtype is torch.float32 or (isinstance(b, Tensor) and a.dtype is b.dtype and a.ndim and b.ndim)
-    ):
-        return op(a, b)
+def _single_op(op: Callable[[Any, Any], Tensor], a: Operand, b: Operand) -> Tensor:
+    """Apply `op` as one correctly rounded operation.
+
+    A scalar that is combined with a 16-bit tensor keeps float32 precision, as it does on CUDA.
+    """
+    if isinstance(a, Tensor):  # The common cases need no upcast, and skip the call to `result_type`.
+        if a.dtype is torch.float32:
+            return op(a, b)
+        if isinstance(b, Tensor) and a.dtype is b.dtype and a.ndim and b.ndim:
+            return op(a, b)
     dtype = torch.result_type(a, b)
     if dtype not in HALVES:
         return op(a, b)
@@ -36,17 +44,19 @@ def mul(a: Operand, b: Operand) -> Tensor:
         dtype = torch.result_type(a, b)
         x, y = torch.as_tensor(a, dtype=dtype), torch.as_tensor(b, dtype=dtype)
         return torch.complex(x.real * y.real - x.imag * y.imag, x.real * y.imag + x.imag * y.real)
-    return _single(torch.mul, a, b)
+    return _single_op(torch.mul, a, b)
 
 
 @rule("add")
 def add(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
-    return _single(torch.add, a, b if alpha == 1 else mul(b, alpha) if isinstance(b, Tensor) else b * alpha)
+    if alpha == 1:
+        return _single_op(torch.add, a, b)
+    return _single_op(torch.add, a, mul(b, alpha) if isinstance(b, Tensor) else b * alpha)
 
 
 @rule("sub")
 def sub(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
-    return _single(torch.sub, a, b) if alpha == 1 else add(a, b, -alpha)
+    return _single_op(torch.sub, a, b) if alpha == 1 else add(a, b, -alpha)
 
 
 @rule("rsub")
@@ -55,7 +65,10 @@ def rsub(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
 
 
 def divide(a: Tensor, b: Operand) -> Tensor:
-    """True division. Given a host scalar CUDA would multiply by its reciprocal, so it is put on the device."""
+    """Return `a / b` by true division.
+
+    CUDA would multiply by the reciprocal of a CPU scalar, so such a divisor is moved to the device first.
+    """
     if isinstance(a, Tensor) and not a.is_cpu and (not isinstance(b, Tensor) or b.is_cpu):
         dtype = torch.result_type(a, b)
         b = torch.as_tensor(b, dtype=dtype if dtype.is_floating_point else torch.get_default_dtype(), device=a.device)
@@ -67,7 +80,7 @@ def div(a: Tensor, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if _is_complex(a) or _is_complex(b):
         raise UnsupportedOp("complex division")
     if rounding_mode is None:
-        return _single(divide, a, b)
+        return _single_op(divide, a, b)
     dtype = torch.result_type(a, b)
     if not dtype.is_floating_point:
         return torch.div(a, b, rounding_mode=rounding_mode)
@@ -83,12 +96,12 @@ def floor_divide(a: Tensor, b: Operand) -> Tensor:
 
 @rule("fmod", floats_only=True)
 def fmod(a: Tensor, b: Operand) -> Tensor:
-    return _single(torch.fmod, a, b).add_(0.0)  # A remainder is always exact.
+    return _single_op(torch.fmod, a, b).add_(0.0)  # A remainder is always exact. Adding 0.0 turns -0.0 into 0.0.
 
 
 @rule("remainder", floats_only=True)
 def remainder(a: Tensor, b: Operand) -> Tensor:
-    return _single(torch.remainder, a, b).add_(0.0)
+    return _single_op(torch.remainder, a, b).add_(0.0)
 
 
 @rule("reciprocal")
@@ -112,10 +125,10 @@ def sgn(x: Tensor) -> Tensor:
 def round_(x: Tensor, *, decimals: int = 0) -> Tensor:
     if decimals == 0:
         return x.round()
-    ten = 10 ** abs(decimals)
-    return round_to(
-        divide((upcast(x) * ten).round(), ten) if decimals > 0 else divide(upcast(x), ten).round() * ten, x.dtype
-    )
+    scale = 10 ** abs(decimals)
+    if decimals > 0:
+        return round_to(divide((upcast(x) * scale).round(), scale), x.dtype)
+    return round_to(divide(upcast(x), scale).round() * scale, x.dtype)
 
 
 @rule("addcmul", floats_only=True)
@@ -125,9 +138,8 @@ def addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: float = 1) -> Tensor:
 
 @rule("addcdiv")
 def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: float = 1) -> Tensor:
-    return round_to(
-        upcast(x) + divide(upcast(a) * value, upcast(b)), torch.promote_types(x.dtype, torch.result_type(a, b))
-    )
+    result = upcast(x) + divide(upcast(a) * value, upcast(b))
+    return round_to(result, torch.promote_types(x.dtype, torch.result_type(a, b)))
 
 
 @rule("lerp")
@@ -137,8 +149,12 @@ def lerp(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return round_to(torch.where(w.abs() < 0.5, a + w * (b - a), b - (b - a) * (1 - w)), start.dtype)
 
 
-def _selection(name: str) -> None:
-    """Between 0.0 and -0.0 these ops choose by instruction set and position. Adding 0.0 gives the same zero."""
+def _register_selection(name: str) -> None:
+    """Register the rule for an op that selects among its input values, such as `max` or `clamp`.
+
+    Whether the stock kernel picks 0.0 or -0.0 depends on the instruction set and on the element's position. The rule
+    adds 0.0, which turns both into 0.0.
+    """
     stock = getattr(aten, name)
 
     @rule(name, floats_only=True)
@@ -155,7 +171,7 @@ _SELECTIONS = """
     unique_consecutive
 """
 for _name in _SELECTIONS.split():
-    _selection(_name)
+    _register_selection(_name)
 
 
 @rule("allclose", composite=True)
@@ -163,24 +179,27 @@ def allclose(*args: Any) -> bool:
     return bool(torch.isclose(*args).all())
 
 
-_INTEGERS = {
+_INTERMEDIATE_INT = {
     **dict.fromkeys((torch.int8, torch.int16, torch.int32, torch.uint16), torch.int32),
     **dict.fromkeys((torch.uint8, torch.uint32, torch.int64), torch.int64),
 }
-"""For each integer type, the one that a float is converted to first on x86. The step from there wraps around."""
+"""Maps each integer dtype to the one that x86 first converts a float to. Narrowing from there wraps around."""
 
 
 def _truncated(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Processors disagree on NaN and on floats out of range. As on x86, these become the lowest integer."""
-    x, lowest = upcast(x), float(torch.iinfo(_INTEGERS[dtype]).min)
-    return torch.where(x.abs() < -lowest, x, lowest).to(_INTEGERS[dtype])
+    """Truncate floats to the intermediate integer type for `dtype`.
+
+    Processors disagree on NaN and on floats out of range. As on x86, these become that type's lowest integer.
+    """
+    x, lowest = upcast(x), float(torch.iinfo(_INTERMEDIATE_INT[dtype]).min)
+    return torch.where(x.abs() < -lowest, x, lowest).to(_INTERMEDIATE_INT[dtype])
 
 
 @rule("_to_copy")
 def to_copy(x: Tensor, **options: Any) -> Tensor:
     if x.dtype is torch.float64 and options.get("dtype") in HALVES:
         x = x.float()
-    elif (dtype := options.get("dtype")) in _INTEGERS and x.is_floating_point():
+    elif (dtype := options.get("dtype")) in _INTERMEDIATE_INT and x.is_floating_point():
         x = _truncated(x, dtype)
     return aten._to_copy.default(x, **options)
 
@@ -189,7 +208,7 @@ def to_copy(x: Tensor, **options: Any) -> Tensor:
 def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if target.dtype in HALVES and isinstance(source, Tensor) and source.dtype is torch.float64:
         source = source.float()
-    elif target.dtype in _INTEGERS and isinstance(source, Tensor) and source.is_floating_point():
+    elif target.dtype in _INTERMEDIATE_INT and isinstance(source, Tensor) and source.is_floating_point():
         source = _truncated(source, target.dtype)
     return target.copy_(source, non_blocking)
 
@@ -199,7 +218,8 @@ def arange(*bounds: float, **options: Any) -> Tensor:
     stock = torch.arange(*bounds, **options)
     if not stock.is_floating_point():
         return stock
-    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    start = bounds[0] if len(bounds) > 1 else 0
+    step = bounds[2] if len(bounds) > 2 else 1
     return round_to(torch.arange(len(stock), device=stock.device).double() * step + start, stock.dtype)
 
 

@@ -18,64 +18,80 @@ from .products import Rows, finish, product, quantize_rows, require_real32
 WEIGHT_BITS = 28
 """A query's largest weight is 2 ** WEIGHT_BITS, and the others are rounded to integers."""
 VALUE_BITS = 22
+"""The bits in each slice of a quantized value row."""
 MIX_BITS = 52 - VALUE_BITS
-"""Bits for the sum of a query's weights. Bounding the sum, not the terms, keeps it exact for any number of keys."""
+"""The bits left for the sum of a query's weights. Bounding the sum, not each weight, keeps the product with the values
+exact for any number of keys."""
 LOG2_E = 1.4426950408889634
 TINY = 2.0**-200
 MIN_QUERIES = 64
-"""Fewer rows than this would make the GEMMs wait for memory."""
+"""The number of query rows that a block aims to have at least. With fewer, the GEMMs are memory-bound."""
 
 
 def _integer_weights_(scores: Tensor) -> Tensor:
-    """exp(score - largest) * 2 ** WEIGHT_BITS, correctly rounded to an integer. Overwrites `scores`."""
+    """Return `exp(score - row maximum) * 2 ** WEIGHT_BITS`, correctly rounded to integers. Overwrites `scores`."""
     peak = scores.amax(-1, keepdim=True).nan_to_num_(torch.nan, torch.inf, 0.0)  # An all-masked row gets zeros.
     exponents = scores.sub_(peak).mul_(LOG2_E).add_(WEIGHT_BITS)
     estimate = torch.exp2(exponents, out=scratch("estimate", scores.shape, scores))
     weights = torch.round(estimate, out=scratch("weights", scores.shape, scores))
-    doubt = 0.5 - 2.0 ** (WEIGHT_BITS - 49)  # Allows exp2 an error of 8 units in the last place.
-    misses = estimate.sub_(weights).abs_().view(-1, scores.shape[-1])
-    for row in (misses.amax(-1) > doubt).nonzero().flatten().tolist():
-        columns = (misses[row] > doubt).nonzero().flatten()
-        open_exponents, which = exponents.view(misses.shape)[row, columns].unique(return_inverse=True)
+    # An estimate this far from its integer is so near a tie that an error in exp2 of 8 units in the last place could
+    # change the rounding. mpmath recomputes those weights.
+    safe_distance = 0.5 - 2.0 ** (WEIGHT_BITS - 49)
+    distances = estimate.sub_(weights).abs_().view(-1, scores.shape[-1])
+    for row in (distances.amax(-1) > safe_distance).nonzero().flatten().tolist():
+        columns = (distances[row] > safe_distance).nonzero().flatten()
+        doubtful, which = exponents.view(distances.shape)[row, columns].unique(return_inverse=True)
         mp = precise()
-        settled = [float(mp.nint(mp.power(2, exponent))) for exponent in open_exponents.tolist()]
-        weights.view(misses.shape)[row, columns] = weights.new_tensor(settled)[which]
+        settled = [float(mp.nint(mp.power(2, exponent))) for exponent in doubtful.tolist()]
+        weights.view(distances.shape)[row, columns] = weights.new_tensor(settled)[which]
     return weights
 
 
-def _mix(weights: Tensor, values: Rows, units: Tensor) -> Tensor:
-    """The weighted mean of value rows, each of which is `values` times its power of two in `units` [..., 1, keys]."""
+def _weighted_mean(weights: Tensor, values: Rows, units: Tensor) -> Tensor:
+    """Return each query's weighted mean of the value rows. Overwrites `weights`.
+
+    Each true value row is its row in `values` times its power of two in `units`, which is [..., 1, keys].
+    """
     mass = weights.sum(-1, keepdim=True)
     spare = scratch("estimate", weights.shape, weights)
-    largest_unit = torch.minimum(weights, units * TINY, out=spare).amax(-1, keepdim=True)  # Of keys that have weight.
-    special = None if values.finite else weights.sign() @ signs(values.source())
+    # Find the largest unit, times TINY, among the keys with a non-zero weight. A weight is either 0 or at least 1, and
+    # `units * TINY` is below 1, so the minimum zeroes exactly the keys that have no weight.
+    largest_unit = torch.minimum(weights, units * TINY, out=spare).amax(-1, keepdim=True)
+    result_of_signs = None if values.finite else weights.sign() @ signs(values.source())
     folded = snap_(weights.mul_(units), leading_power(largest_unit.mul_(mass).mul_(1 / TINY)), MIX_BITS)
     mixed = folded @ values.high
     if values.low is not None:
         mixed += folded @ values.low
     mixed /= mass.clamp_min_(1.0)
-    return mixed if special is None else with_non_finite(mixed, special)
+    return mixed if result_of_signs is None else with_non_finite(mixed, result_of_signs)
 
 
 def query_blocks(queries: int, scores_per_query: int, rows_per_query: int = 1) -> Iterator[slice]:
+    """Split `range(queries)` into slices whose scores fit in cache, unless `MIN_QUERIES` calls for larger ones."""
     step = max(MIN_QUERIES // rows_per_query, 2 * BLOCK // max(scores_per_query, 1), 1)
     return (slice(start, min(start + step, queries)) for start in range(0, queries, step))
 
 
 def causal_mask(rows: slice, keys: int, device: torch.device) -> Tensor:
-    """True where a query may look. As in torch, query i sees keys 0 to i."""
+    """Return a [rows, keys] mask that is True where a query may attend. As in torch, query i sees keys 0 to i."""
     return torch.arange(rows.start, rows.stop, device=device)[:, None] >= torch.arange(keys, device=device)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, out: Tensor) -> None:
-    """q and out are [heads, group, queries, width], k and v [heads, keys, width]; the mask broadcasts over scores."""
+    """Compute attention into `out`, one block of queries at a time.
+
+    `q` and `out` are [heads, group, queries, width], where `heads` counts KV heads and `group` the query heads that
+    share each one. `k` and `v` are [heads, keys, width]. `mask` broadcasts over the scores.
+    """
     heads, group, queries, _ = q.shape
     units = leading_power(v.nan_to_num(0.0, 0.0, 0.0).abs().amax(-1, keepdim=True)).clamp_min_(TINY)
     all_keys = quantize_rows(k, into="right")
     all_values = quantize_rows(v.double().mul_(1 / units), VALUE_BITS, into="values")
     for rows in query_blocks(queries, heads * group * k.shape[1], group):
         seen = min(rows.stop, k.shape[1]) if causal else k.shape[1]
-        keys, values = (x if seen == k.shape[1] else x.map(lambda t: t[:, :seen]) for x in (all_keys, all_values))  # noqa: B023
+        keys, values = all_keys, all_values
+        if seen != k.shape[1]:  # The causal mask hides the later keys from this whole block.
+            keys, values = (x.map(lambda t: t[:, :seen]) for x in (all_keys, all_values))  # noqa: B023
         scores = product(quantize_rows(q[:, :, rows].flatten(1, 2)), keys).mul_(scale)
         by_query = scores.view(heads, group, -1, seen)
         if mask is not None:
@@ -84,7 +100,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, 
         if causal and rows.start < seen:
             hidden = ~causal_mask(slice(0, rows.stop - rows.start), seen - rows.start, q.device)
             by_query[..., rows.start :].masked_fill_(hidden, -torch.inf)
-        mixed = _mix(_integer_weights_(scores), values, units.mT[..., :seen])
+        mixed = _weighted_mean(_integer_weights_(scores), values, units.mT[..., :seen])
         out[:, :, rows] = finish(mixed, out.dtype).view(heads, group, -1, v.shape[-1])
 
 
@@ -100,7 +116,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Without dropout; `uniform.py` handles that and gradients."""
+    """Compute attention without dropout or gradients. `dispatch.attention` handles those two cases."""
     require_real32(query, key, value)
     if key.shape[-2] != value.shape[-2]:
         raise RuntimeError(f"{key.shape[-2]} keys do not match {value.shape[-2]} values")
@@ -133,4 +149,5 @@ def attention(
 
 
 def _unravel(index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Convert a flat row-major index into one index for each dimension of `shape`."""
     return tuple(index // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))

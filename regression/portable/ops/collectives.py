@@ -1,4 +1,8 @@
-"""torch.distributed. Moving values between ranks is exact; adding them is only if the order cannot matter."""
+"""The collectives of torch.distributed.
+
+Moving values between ranks is exact. A floating-point reduction is allowed only over one or two ranks, where the order
+cannot matter.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +17,7 @@ NAMESPACES = ("c10d", "_c10d_functional", "fsdp")
 
 
 def handler(op: OpOverload) -> Callable[..., Any]:
+    """Return `op` itself, or for a reduction a wrapper that rejects floats in a group of more than two ranks."""
     if "reduce" not in op.name():
         return op
     names = [argument.name for argument in schema_of(op).arguments]

@@ -1,6 +1,7 @@
-"""Convolution as one exact product over channels for each kernel tap, the taps being added in a fixed order.
+"""Convolution as one exact matrix product over channels for each kernel position (tap), added in a fixed order.
 
-Every pixel has its own scale, so an output depends on its receptive field alone, and no unfolded copy is made.
+Every pixel is quantized with its own scale, so an output depends only on its receptive field. No unfolded (im2col) copy
+of the input is made. 1D and 2D convolutions run as 3D ones.
 """
 
 import itertools
@@ -19,20 +20,21 @@ from .sums import sum_
 
 Triple = tuple[int, ...]
 MIN_PIXELS = 1024
-"""Output pixels in a block, unless the channels are so few that more fit in cache. Never affects bits."""
+"""The target number of output pixels in a block; with few channels, more fit in cache. It never affects the result."""
 
 
 def _triple(values: Sequence[int], rank: int, fill: int) -> Triple:
-    """A setting for `rank` spatial dimensions, as one for three."""
+    """Extend a setting for `rank` spatial dimensions, such as a stride, to three by putting `fill` in front."""
     return (fill,) * (3 - rank) + tuple(values) * (rank if len(values) == 1 else 1)
 
 
-def _volume(x: Tensor) -> Tensor:
+def _as_3d(x: Tensor) -> Tensor:
+    """Reshape `x` to three spatial dimensions by inserting dimensions of size 1 before its own."""
     return x.reshape(*x.shape[:2], *_triple(x.shape[2:], x.ndim - 2, 1))
 
 
 def _blocks(shape: Sequence[int], pixels: int) -> Iterator[tuple[slice, ...]]:
-    """Boxes of about `pixels` elements that tile [batch, depth, height, width], one frame deep."""
+    """Tile [batch, depth, height, width] with boxes that are one frame deep and hold about `pixels` elements."""
     height, width = shape[2:]
     across = min(width, pixels)
     down = min(height, max(1, pixels // across))
@@ -42,11 +44,12 @@ def _blocks(shape: Sequence[int], pixels: int) -> Iterator[tuple[slice, ...]]:
 
 
 def _taps(kernel: Sequence[int]) -> Iterator[Triple]:
+    """Iterate over every position in a kernel of this shape, in row-major order."""
     return itertools.product(*map(range, kernel))
 
 
 def _window(tap: Triple, size: Sequence[int], stride: Triple, dilation: Triple) -> tuple[slice, ...]:
-    """The input positions that a tap reads for `size` outputs."""
+    """Return slices for the input positions that `tap` reads to produce an output of shape `size`."""
     return tuple(
         slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in zip(tap, size, stride, dilation, strict=True)
     )
@@ -58,14 +61,14 @@ def _pad(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
 
 
 def _pixels(x: Tensor, groups: int) -> Tensor:
-    """[batch, channels, *space] -> [groups, batch, *space, channels of a group]."""
+    """Rearrange [batch, channels, *space] into [groups, batch, *space, channels per group]."""
     return x.unflatten(1, (groups, -1)).movedim(2, -1).transpose(0, 1).contiguous()
 
 
 def _forward(
     x: Tensor, weight: Tensor, owner: Tensor, bias: Tensor | None, stride: Triple, dilation: Triple, groups: int
 ) -> Tensor:
-    """`x` is already padded. `owner` is the parameter that `weight` is a view of."""
+    """Convolve `x`, which is already padded. `owner`, the parameter that `weight` is a view of, keys the cache."""
     kernel = weight.shape[2:]
     reach = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
     size = [(n - r) // s + 1 for n, r, s in zip(x.shape[2:], reach, stride, strict=True)]
@@ -74,10 +77,10 @@ def _forward(
             f"a padded input {list(x.shape)} does not fit a weight {list(weight.shape)} in {groups} groups"
         )
 
-    def slice_weight() -> Rows:  # [*kernel, groups, outputs of a group, inputs of a group]
+    def quantize_weight() -> Rows:  # [*kernel, groups, outputs of a group, inputs of a group]
         return quantize_rows(weight.unflatten(0, (groups, -1)).permute(3, 4, 5, 0, 1, 2).contiguous())
 
-    weights = remembered(owner, ("convolution", groups), slice_weight) or slice_weight()
+    weights = remembered(owner, ("convolution", groups), quantize_weight) or quantize_weight()
     by_tap = {tap: weights.map(itemgetter(tap)) for tap in _taps(kernel)}
     out = x.new_empty(len(x), len(weight), *size)
     bias = None if bias is None else bias.view(groups, 1, -1)
@@ -89,7 +92,7 @@ def _forward(
         for depth in range(kernel[0]):
             frame = x[batch, :, area[0].start + depth * dilation[0], area[1], area[2]]
             if kernel[0] > 1 and weights.finite and frame.amax().item() == 0 == frame.amin().item():
-                continue  # Causal padding.
+                continue  # An all-zero frame, such as causal padding, adds nothing.
             pixels = quantize_rows(_pixels(frame, groups))
             for tap in _taps(kernel[1:]):
                 window = _window(tap, counts[1:], stride[1:], dilation[1:])
@@ -102,7 +105,10 @@ def _forward(
 def _transposed(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Triple, dilation: Triple, groups: int, crop: list[slice]
 ) -> Tensor:
-    """Each input pixel is spread over the kernel's reach; `crop` is the part of that canvas which is the result."""
+    """Compute a transposed convolution, which spreads each input pixel over the outputs that the kernel reaches.
+
+    `crop` selects the result from the full output, which has no padding removed.
+    """
     outputs = weight.shape[1]
     weights = quantize_rows(weight.unflatten(0, (groups, -1)).permute(3, 4, 5, 0, 2, 1).contiguous())
     out = x.new_empty(len(x), groups * outputs, *(span.stop - span.start for span in crop))
@@ -141,15 +147,15 @@ def convolution(
     if not x.numel():
         return torch.convolution(x, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
     rank = weight.ndim - 2
-    steps, gaps, margins = _triple(stride, rank, 1), _triple(dilation, rank, 1), _triple(padding, rank, 0)
-    volume, kernel = _volume(x), _volume(weight)
+    strides, dilations, paddings = _triple(stride, rank, 1), _triple(dilation, rank, 1), _triple(padding, rank, 0)
+    volume, kernel = _as_3d(x), _as_3d(weight)
     if transposed:
-        extras = _triple(output_padding, rank, 0)
-        sizes = zip(volume.shape[2:], kernel.shape[2:], steps, gaps, margins, extras, strict=True)
+        output_paddings = _triple(output_padding, rank, 0)
+        sizes = zip(volume.shape[2:], kernel.shape[2:], strides, dilations, paddings, output_paddings, strict=True)
         crop = [slice(p, (n - 1) * s + (k - 1) * d + 1 - p + extra) for n, k, s, d, p, extra in sizes]
-        out = _transposed(volume, kernel, bias, steps, gaps, groups, crop)
+        out = _transposed(volume, kernel, bias, strides, dilations, groups, crop)
     else:
-        out = _forward(_pad(volume, margins, margins), kernel, weight, bias, steps, gaps, groups)
+        out = _forward(_pad(volume, paddings, paddings), kernel, weight, bias, strides, dilations, groups)
     out = out.view(*out.shape[:2], *out.shape[-rank:])
     if rank == 2 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last):
         return out.contiguous(memory_format=torch.channels_last)
@@ -159,12 +165,12 @@ def convolution(
 def _weight_gradient(
     x: Tensor, gradient: Tensor, like: Tensor, stride: Triple, padding: Triple, dilation: Triple, groups: int
 ) -> Tensor:
-    """For each tap, an exact product over every output pixel of the batch."""
+    """Return the gradient of the weight `like`: for each tap, one exact product over all output pixels of the batch."""
 
     def by_channel(t: Tensor) -> Rows:
         return quantize_rows(t.transpose(0, 1).reshape(groups, t.shape[1] // groups, -1))
 
-    x, gradient, kernel = _pad(_volume(x), padding, padding), _volume(gradient), _volume(like).shape[2:]
+    x, gradient, kernel = _pad(_as_3d(x), padding, padding), _as_3d(gradient), _as_3d(like).shape[2:]
     outputs = by_channel(gradient)
     windows = (_window(tap, gradient.shape[2:], stride, dilation) for tap in _taps(kernel))
     taps = [finish(product(outputs, by_channel(x[:, :, *window])), torch.float32) for window in windows]
@@ -186,14 +192,16 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     rank = weight.ndim - 2
-    steps, margins, gaps = _triple(stride, rank, 1), _triple(padding, rank, 0), _triple(dilation, rank, 1)
-    for_input = for_weight = None
+    strides, paddings, dilations = _triple(stride, rank, 1), _triple(padding, rank, 0), _triple(dilation, rank, 1)
+    grad_input = grad_weight = grad_bias = None
     if wanted[0]:
-        # The largest output padding covers whatever the stride left unread; the surplus is cut off.
-        surplus = [s - 1 for s in steps[-rank:]]
-        for_input = convolution(gradient, weight, None, stride, padding, dilation, not transposed, surplus, groups)
-        for_input = for_input[tuple(map(slice, x.shape))].contiguous()
+        # A stride can leave the last inputs unread. The largest output padding covers them; any surplus is cropped.
+        surplus = [s - 1 for s in strides[-rank:]]
+        grad_input = convolution(gradient, weight, None, stride, padding, dilation, not transposed, surplus, groups)
+        grad_input = grad_input[tuple(map(slice, x.shape))].contiguous()
     if wanted[1]:
         source, result = (gradient, x) if transposed else (x, gradient)
-        for_weight = _weight_gradient(source, result, weight, steps, margins, gaps, groups)
-    return for_input, for_weight, sum_(gradient, [0, *range(2, gradient.ndim)]) if wanted[2] else None
+        grad_weight = _weight_gradient(source, result, weight, strides, paddings, dilations, groups)
+    if wanted[2]:
+        grad_bias = sum_(gradient, [0, *range(2, gradient.ndim)])
+    return grad_input, grad_weight, grad_bias

@@ -1,4 +1,7 @@
-"""The real Fourier transform of short frames, as spectrograms use it: a product with a table of sines."""
+"""The real Fourier transform of short frames, as spectrograms use it, and its window functions.
+
+The transform is a matrix product with tables of cosines and sines.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +19,8 @@ from .products import linear
 MAX_LENGTH = 4096
 
 
-def _turns(length: int, period: int, name: str, device: torch.device) -> Tensor:
+def _trig_table(length: int, period: int, name: str, device: torch.device) -> Tensor:
+    """Return the "cos" or "sin" of `2 * pi * i / period` for each i below `length`, correctly rounded to float32."""
     angles = divide(torch.arange(length, device=device).double() * (2 * math.pi), period)
     return rounded(lambda m, angle: getattr(m, name)(angle), angles)
 
@@ -29,7 +33,7 @@ def real_transform(x: Tensor, dims: Sequence[int], normalization: int, onesided:
     steps = torch.arange(length, device=x.device)
     phase = steps[: length // 2 + 1 if onesided else length, None] * steps % length
     frames = x.movedim(dims[0], -1)
-    real, imaginary = (linear(frames, _turns(length, length, name, x.device)[phase]) for name in ("cos", "sin"))
+    real, imaginary = (linear(frames, _trig_table(length, length, name, x.device)[phase]) for name in ("cos", "sin"))
     scale = (1, 1 / math.sqrt(length), 1 / length)[normalization]
     return torch.complex(real * scale, imaginary * -scale).movedim(-1, dims[0])
 
@@ -41,7 +45,9 @@ def hamming_window(
     ones = torch.ones(length, **options)
     if length < 2:
         return ones
-    return round_to(alpha - beta * _turns(length, length - (not periodic), "cos", ones.device).double(), ones.dtype)
+    return round_to(
+        alpha - beta * _trig_table(length, length - (not periodic), "cos", ones.device).double(), ones.dtype
+    )
 
 
 @rule("hann_window")

@@ -1,7 +1,8 @@
 """exp, log, sin, erf and the rest, correctly rounded: the result is defined by mathematics, not by a library.
 
-The device's float64 function gives a value that is good to a few units of its last place. Nearly always, everything
-that close rounds to the same float32, which must then be the true result. mpmath settles the rest (Ziv's strategy).
+The device's float64 function gives an estimate that is accurate to a few units in the last place. Nearly always, every
+value that close rounds to the same float32, which must then be the correct result. mpmath recomputes the remaining
+elements at high precision (Ziv's strategy).
 """
 
 import math
@@ -21,11 +22,12 @@ TRUST = 2.0**-46
 """The relative error allowed to a device's float64 functions: 64 units in the last place or more."""
 
 Formula = Callable[..., Any]
-"""Takes a namespace, which is `torch` or an mpmath context, and then the arguments."""
+"""A function `(m, *args)` that calls its math through `m`, so that it runs with both `torch` and an mpmath context."""
 
 
 @cache
 def precise() -> Any:
+    """Return a shared mpmath context with 200 bits of precision."""
     import mpmath
 
     context = mpmath.MPContext()
@@ -34,7 +36,10 @@ def precise() -> Any:
 
 
 def _settle(formula: Formula, inputs: list[Tensor], choose: Callable[..., float], *extras: Tensor) -> Tensor:
-    """`choose(true value, *extras)` for each element, evaluating equal arguments once."""
+    """Evaluate `formula` with mpmath, and return `choose(value, *extras)` for each element, in float64.
+
+    Repeated arguments are evaluated only once.
+    """
     mp = precise()
     true_value = cache(lambda *args: formula(mp, *map(mp.mpf, args)))
     rows = zip(*(column.tolist() for column in (*inputs, *extras)), strict=True)
@@ -43,24 +48,33 @@ def _settle(formula: Formula, inputs: list[Tensor], choose: Callable[..., float]
 
 
 def _nearer(value: Any, a: float, b: float) -> float:
-    """Of two neighbouring float32s, the one nearer to `value`; on a tie their midpoint, which the cast makes even."""
+    """Return whichever of the neighbouring float32 values `a` and `b` is nearer to `value`.
+
+    On a tie, return their midpoint, which the later cast to float32 rounds to even.
+    """
     middle = sum(math.copysign(2.0**128, end) if math.isinf(end) else end for end in (a, b)) / 2
-    return middle if value == middle else max(a, b) if value > middle else min(a, b)
+    if value == middle:
+        return middle
+    return max(a, b) if value > middle else min(a, b)
 
 
 def rounded(formula: Formula, *inputs: Tensor, fast: Callable[..., Tensor] | None = None) -> Tensor:
-    """The float32 nearest to `formula` of these float64 inputs. `fast` is a quicker way to estimate it."""
+    """Return the float32 nearest to `formula` of the float64 `inputs`. `fast`, if given, computes the estimate."""
     estimate = fast(*inputs) if fast else formula(torch, *inputs)
+    # Round both ends of the estimate's error interval. Where they agree, the true value rounds the same way.
     result, other = (estimate * (1 - TRUST)).float(), estimate.mul_(1 + TRUST).float()
-    if not torch.equal(result, other) and (open_ := (result != other) & ~result.isnan()).any():
-        where = open_.nonzero(as_tuple=True) if open_.ndim else (open_,)
+    if not torch.equal(result, other) and (in_doubt := (result != other) & ~result.isnan()).any():
+        where = in_doubt.nonzero(as_tuple=True) if in_doubt.ndim else (in_doubt,)
         arguments = [x.expand(result.shape)[where] for x in inputs]
         result[where] = _settle(formula, arguments, _nearer, result[where], other[where]).float()
     return result
 
 
 def _rounded_double(formula: Formula, *inputs: Tensor, fast: Callable[..., Tensor] | None = None) -> Tensor:
-    """As `rounded`, to float64. No hardware type is wider, so every ordinary element goes to mpmath."""
+    """Like `rounded`, but round to float64.
+
+    No hardware type is wider, so mpmath recomputes every element whose estimate is finite and not zero.
+    """
     result = fast(*inputs) if fast else formula(torch, *inputs)
     ordinary = result.isfinite() & (result != 0)
     result[ordinary] = _settle(formula, [x.expand(result.shape)[ordinary] for x in inputs], float)
@@ -73,7 +87,10 @@ def apply(
     fast: Callable[..., Tensor] | None = None,
     prepare: Callable[..., tuple[Tensor, ...]] = lambda *inputs: inputs,
 ) -> Tensor:
-    """`formula` of each element, in the inputs' type. `prepare` derives its arguments by float64 arithmetic."""
+    """Apply `formula` elementwise, correctly rounded, and return the inputs' floating-point dtype.
+
+    `prepare` maps the inputs, in float64, to the arguments of `formula`. `fast` is as in `rounded`.
+    """
     x = inputs[0]
     dtype = x.dtype if len(inputs) == 1 else torch.result_type(*inputs)
     if dtype.is_complex:
@@ -93,7 +110,7 @@ def apply(
 
 
 def _erfinv(y: Tensor) -> Tensor:
-    """Some stock kernels lose digits towards 1. One Newton step on erfc restores them."""
+    """Estimate erfinv. Some stock kernels lose digits as |y| nears 1, and one Newton step on erfc restores them."""
     size = y.abs()
     x = size.erfinv()
     polished = x + (x.erfc() - (1 - size)) * (x * x).exp() * (math.sqrt(math.pi) / 2)
@@ -101,26 +118,29 @@ def _erfinv(y: Tensor) -> Tensor:
 
 
 def _named(name: str) -> Formula:
+    """Return the formula for a function that has the same name in torch and mpmath."""
     return lambda m, *args: getattr(m, name)(*args)
 
 
-def _declare(name: str, formula: Formula, fast: Callable[..., Tensor] | None = None) -> Callable[..., Tensor]:
+def _register_formula(name: str, formula: Formula, fast: Callable[..., Tensor] | None = None) -> Callable[..., Tensor]:
+    """Register `formula` as the rule for the elementwise op `name`, and return the rule's function."""
     return rule(name)(lambda *inputs: apply(formula, *inputs, fast=fast))
 
 
 def _gated(m: Any, x: Any, gate: Any) -> Any:
+    """Return `x * sigmoid(gate)`, the formula behind sigmoid, SiLU and the tanh form of GELU."""
     return x / (1 + m.exp(-gate))
 
 
 for _name in "acos acosh asin asinh atan atan2 atanh cosh erf erfc expm1 hypot log10 log1p sinh tan tanh".split():
-    _declare(_name, _named(_name))
-exp, log, sin, cos, sqrt = (_declare(name, _named(name)) for name in ("exp", "log", "sin", "cos", "sqrt"))
-rsqrt = _declare("rsqrt", lambda m, x: 1 / m.sqrt(x), torch.rsqrt)
-sigmoid = _declare("sigmoid", lambda m, x: _gated(m, 1, x), torch.sigmoid)
-_declare("silu", lambda m, x: _gated(m, x, x), F.silu)
-_declare("exp2", lambda m, x: 2**x, torch.exp2)
-_declare("log2", lambda m, x: m.log(x, 2), torch.log2)
-_declare("erfinv", _named("erfinv"), _erfinv)
+    _register_formula(_name, _named(_name))
+exp, log, sin, cos, sqrt = (_register_formula(name, _named(name)) for name in ("exp", "log", "sin", "cos", "sqrt"))
+rsqrt = _register_formula("rsqrt", lambda m, x: 1 / m.sqrt(x), torch.rsqrt)
+sigmoid = _register_formula("sigmoid", lambda m, x: _gated(m, 1, x), torch.sigmoid)
+_register_formula("silu", lambda m, x: _gated(m, x, x), F.silu)
+_register_formula("exp2", lambda m, x: 2**x, torch.exp2)
+_register_formula("log2", lambda m, x: m.log(x, 2), torch.log2)
+_register_formula("erfinv", _named("erfinv"), _erfinv)
 
 
 @rule("gelu")
@@ -144,7 +164,7 @@ def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 
 @rule("log_sigmoid_backward")
 def log_sigmoid_backward(gradient: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
-    """torch's decomposition rounds 16-bit types differently from one version to the next."""
+    """Replace torch's decomposition, which rounds 16-bit types differently from one version to the next."""
     return round_to(upcast(gradient) * sigmoid(-upcast(x)), x.dtype)
 
 

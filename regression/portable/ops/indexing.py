@@ -15,12 +15,12 @@ aten = torch.ops.aten
 
 
 def places(x: Tensor) -> Tensor:
-    """Each element's flat position. Indexing this as `x` would be indexed shows where values go."""
+    """Return each element's flat position, in the shape of `x`. Indexing it like `x` shows which elements are hit."""
     return torch.arange(x.numel(), device=x.device).view(x.shape)
 
 
 def accumulate(x: Tensor, targets: Tensor, values: Tensor) -> Tensor:
-    """`x` plus `values`, each added at the flat position in `targets`."""
+    """Return a copy of `x` with each of `values` added at the flat position that `targets` gives for it."""
     targets, values = targets.flatten(), values.to(x.device).expand(targets.shape).flatten()
     if not x.is_floating_point():
         return x.flatten().index_add(0, targets, values).view(x.shape)
@@ -28,7 +28,7 @@ def accumulate(x: Tensor, targets: Tensor, values: Tensor) -> Tensor:
 
 
 def _last_wins(x: Tensor, targets: Tensor, values: Tensor) -> Tensor:
-    """`values`, changed so that all those bound for one place equal the last of them."""
+    """Replace each of `values` by the last one that has the same target, so that the order of writes cannot matter."""
     flat = targets.flatten()
     last = flat.new_empty(x.numel()).scatter_reduce_(0, flat, places(flat), "amax", include_self=False)
     values = values.to(x.device)
@@ -38,7 +38,7 @@ def _last_wins(x: Tensor, targets: Tensor, values: Tensor) -> Tensor:
 
 
 def _corner(source: Tensor, index: Tensor) -> Tensor:
-    """The part of `source` that a scatter reads."""
+    """Return the part of `source` that a scatter with this `index` reads."""
     return source[tuple(slice(size) for size in index.shape)]
 
 
@@ -95,6 +95,7 @@ def index_put_(
 
 
 def _on_a_copy(write: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Turn an in-place rule into its out-of-place form."""
     return lambda x, *args: write(x.clone(), *args)
 
 
@@ -104,7 +105,8 @@ rule("index_put", "_unsafe_index_put")(_on_a_copy(index_put_))
 
 @rule("sort")
 def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
-    keys = x.nan_to_num(torch.nan, torch.inf, -torch.inf) + 0.0 if x.is_floating_point() else x  # One NaN, one zero.
+    # Give all NaNs one bit pattern and all zeros one sign, so that they tie and the stable sort keeps their order.
+    keys = x.nan_to_num(torch.nan, torch.inf, -torch.inf) + 0.0 if x.is_floating_point() else x
     order = keys.sort(dim=dim, descending=descending, stable=True).indices
     return x.gather(dim, order), order
 
@@ -134,8 +136,8 @@ def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     return values if keepdim else values.squeeze(dim), first
 
 
-def _gathering(name: str) -> None:
-    """The gradient of an op that only copies elements: each one sums the gradients of its copies."""
+def _register_gather_backward(name: str) -> None:
+    """Register the backward rule for an op that only copies elements: each input sums the gradients of its copies."""
 
     @rule(f"{name}_backward")
     def backward(gradient: Tensor, x: Tensor, *args: Any) -> Tensor:
@@ -144,18 +146,18 @@ def _gathering(name: str) -> None:
 
 
 for _name in (f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)):
-    _gathering(_name)
+    _register_gather_backward(_name)
 
 
-def _max_pool(rank: int) -> None:
+def _register_max_pool_backward(rank: int) -> None:
     @rule(f"max_pool{rank}d_with_indices_backward", f"adaptive_max_pool{rank}d_backward")
     def backward(gradient: Tensor, x: Tensor, *args: Any) -> Tensor:
         zeros = x.new_zeros(x.shape).flatten(-rank)
         return scatter_add(zeros, -1, args[-1].flatten(-rank), gradient.flatten(-rank)).view(x.shape)
 
 
-_max_pool(2)
-_max_pool(3)
+_register_max_pool_backward(2)
+_register_max_pool_backward(3)
 
 
 @rule("histc")

@@ -1,6 +1,8 @@
 """Exact matrix products on the vendor's float64 GEMM.
 
-Each row is rounded to b-bit integers times one power of two, with 2b + log2(K) <= 53, so every partial sum is exact.
+Each row of length K is quantized to b-bit integers times one power of two, with 2b + log2(K) <= 53, so every partial
+sum is exact and the GEMM may add in any order. The quantized row is called a slice. A row that needs more precision
+gets a second slice, which holds the next b bits.
 """
 
 import math
@@ -16,35 +18,37 @@ from ..rules import BLOCK, round_to, rule, upcast
 from ..scratch import remembered, scratch
 
 SMALL = 2.0**-8
-"""A row gets a second slice if half of its non-zero entries are smaller than this share of its largest."""
+"""A row gets a second slice if half or more of its non-zero entries are at most this fraction of its largest."""
 FEW_BITS = 19
-"""Rows so long that a slice has fewer bits than this always get a second one."""
+"""A row always gets a second slice if it is so long that one slice has fewer bits than this."""
 TILE, TILE_ELEMENTS = 1024, 1 << 23
-"""The most input rows in one GEMM, and the most weights. They bound memory, and never affect bits."""
+"""The most input rows, and the most weight elements, in one GEMM. They bound memory, and never affect the result."""
 CHUNK = 4 * BLOCK
-"""Elements sliced at a time, so that they stay in cache."""
+"""How many elements are quantized at a time, so that they stay in cache."""
 MANY_ROWS = 128
-"""With fewer input rows, slicing the weights is most of the work, so each chunk is used at once."""
+"""With fewer input rows, quantizing the weights is most of the work, so each chunk is used while still in cache."""
 
 
 class Rows(NamedTuple):
-    """An operand [..., rows, K], ready for exact products."""
+    """A quantized operand of shape [..., rows, K], ready for `product`."""
 
     high: Tensor
+    """The first slice: each row rounded to its own grid, in float64."""
     low: Tensor | None
-    """What rounding took from the rows that needed more bits; zero in the others."""
+    """The second slice: the remainder of each row that needs more bits, and zero in the others. None if no row does."""
     source: Callable[[], Tensor]
-    """Gives the values before rounding, which only infinities and NaNs call for."""
+    """Returns the values before rounding. It is called only when an operand holds an infinity or a NaN."""
     finite: bool = True
     """False if `source` holds an infinity or a NaN, which the slices count as zero."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
-        """Rearrange or select whole rows."""
+        """Apply `change`, which may only rearrange or select whole rows, to both slices and to the source."""
         high, low, source, finite = self
         return Rows(change(high), None if low is None else change(low), lambda: change(source()), finite)
 
 
 def require_real32(*operands: Tensor) -> None:
+    """Raise unless the operands are dense and share one dtype, which is float32, bfloat16 or float16."""
     for x in operands:
         if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise UnsupportedOp(f"products of {x.dtype} values")
@@ -55,35 +59,37 @@ def require_real32(*operands: Tensor) -> None:
 
 
 def quantize_rows(x: Tensor, bits: int | None = None, *, into: str | None = None) -> Rows:
-    """Round each row of `x` [..., K] to its own grid. What a row becomes depends on that row alone.
+    """Round each row of `x` [..., K] to its own power-of-two grid. No row's result depends on another row.
 
-    With `into`, the result lives in the scratch buffer of that name.
+    `bits` defaults to the most that keep a dot product of length K exact. With `into`, the result may live in the
+    scratch buffer of that name.
     """
     bits = bits or (53 - (x.shape[-1] - 1).bit_length()) // 2
     if not x.numel():
         return Rows(x.double(), None, x.detach)
-    # A transposed operand keeps its layout, which spares a slow copy.
+    # A transposed operand skips the contiguous scratch buffer, since copying it there would be slow.
     high = scratch(into, x.shape, x) if into and x.is_contiguous() else None
     if high is None or x.numel() <= CHUNK:
-        return _slice(x, bits, high)
+        return _quantize_chunk(x, bits, high)
     step = max(1, CHUNK * len(x) // x.numel())
-    parts = [_slice(rows, bits, out) for rows, out in zip(x.split(step), high.split(step), strict=True)]
+    parts = [_quantize_chunk(rows, bits, out) for rows, out in zip(x.split(step), high.split(step), strict=True)]
     low = None
     if any(part.low is not None for part in parts):
         low = torch.cat([torch.zeros_like(part.high) if part.low is None else part.low for part in parts])
     return Rows(high, low, x.detach, all(part.finite for part in parts))
 
 
-def _slice(given: Tensor, bits: int, out: Tensor | None) -> Rows:
+def _quantize_chunk(given: Tensor, bits: int, out: Tensor | None) -> Rows:
+    """Quantize all rows of `given` in one pass. The first slice is written to `out`, if there is one."""
     x, length = upcast(given), given.shape[-1]
     size = x.abs() if out is None else torch.abs(x, out=scratch("sizes", x.shape, x, x.dtype))
     peak = size.amax(-1, keepdim=True)
-    counter = None if length < 1 << 24 else torch.int64  # float32 counts exactly up to there.
-    large = torch.gt(size, peak * SMALL, out=size).sum(-1, keepdim=True, dtype=counter)
-    uneven = None
+    count_dtype = None if length < 1 << 24 else torch.int64  # float32 counts exactly only up to 2 ** 24.
+    large = torch.gt(size, peak * SMALL, out=size).sum(-1, keepdim=True, dtype=count_dtype)
+    uneven = None  # Marks the rows that need a second slice.
     if bits < FEW_BITS or large.min().item() * 2 <= length:  # A row with an infinity or a NaN has no large entry.
         if not math.isfinite(peak.max().item()):
-            return _slice(x.nan_to_num(0.0, 0.0, 0.0), bits, out)._replace(source=given.detach, finite=False)
+            return _quantize_chunk(x.nan_to_num(0.0, 0.0, 0.0), bits, out)._replace(source=given.detach, finite=False)
         uneven = peak > 0
         if bits >= FEW_BITS:
             uneven &= torch.ne(x, 0, out=size).sum(-1, keepdim=True) >= large * 2
@@ -94,24 +100,24 @@ def _slice(given: Tensor, bits: int, out: Tensor | None) -> Rows:
     return Rows(high, snap_(x.double().sub(high).mul_(uneven), power, 2 * bits), given.detach)
 
 
-def _used(low: Tensor) -> Tensor:
-    """The indices of the rows that have a second slice in any batch entry."""
+def _nonzero_rows(low: Tensor) -> Tensor:
+    """Return the indices of the rows that have a second slice in any batch entry."""
     return low.abs().amax(-1).reshape(-1, low.shape[-2]).amax(0).nonzero().squeeze(1)
 
 
 def product(a: Rows, b: Rows) -> Tensor:
-    """`a @ b.mT` in float64. Each GEMM is exact, and they are added in a fixed order.
+    """Return `a @ b.mT` in float64. Each GEMM of two slices is exact, and they are added in a fixed order.
 
-    Zeros may have either sign. The result is valid until the next product.
+    Zeros may have either sign. The result may be a scratch buffer, so it is valid only until the next product.
     """
     result = torch.matmul(a.high, b.high.mT, out=scratch("product", (*a.high.shape[:-1], b.high.shape[-2]), a.high))
     if a.low is not None or b.low is not None:
         rest = torch.zeros_like(result)
         if a.low is not None:
-            a_low = a.low.index_select(-2, rows := _used(a.low))
+            a_low = a.low.index_select(-2, rows := _nonzero_rows(a.low))
             rest[..., rows, :] = a_low @ b.high.mT
         if b.low is not None:
-            b_low = b.low.index_select(-2, columns := _used(b.low))
+            b_low = b.low.index_select(-2, columns := _nonzero_rows(b.low))
             rest[..., columns] += a.high @ b_low.mT
         if a.low is not None and b.low is not None:
             rest[..., rows[:, None], columns] += a_low @ b_low.mT
@@ -122,14 +128,18 @@ def product(a: Rows, b: Rows) -> Tensor:
 
 
 def finish(exact: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-    """Round once to float32, give zero one sign, then add the bias, as if it were a separate op."""
+    """Round an exact product to float32, turn -0.0 into 0.0, add `bias` as a separate op would, and cast to `dtype`."""
     result = exact.float().add_(0.0)
     return round_to(result if bias is None else result.add_(bias), dtype)
 
 
 @rule("linear", floats_only=True)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, owner: Tensor | None = None) -> Tensor:
-    """`owner` is given if `weight` is its transpose."""
+    """Return `x @ weight.T + bias`, in tiles if the operands are large.
+
+    If `weight` is the transpose of another tensor, pass that tensor as `owner`: the cache of quantized weights is keyed
+    on it.
+    """
     require_real32(x, weight)
     if weight.ndim == 1:
         return linear(x, weight[None], bias).squeeze(-1)
@@ -141,8 +151,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, owner: Tens
     count = math.prod(x.shape[:-1])
     step = max(1, (TILE_ELEMENTS if count >= MANY_ROWS else CHUNK) // max(inputs, 1))
     if count <= TILE and outputs <= step:
-        kept = remembered(weight if owner is None else owner, owner is None, lambda: quantize_rows(weight))
-        columns = kept or quantize_rows(weight, into="right")
+        cached = remembered(weight if owner is None else owner, owner is None, lambda: quantize_rows(weight))
+        columns = cached or quantize_rows(weight, into="right")
         return finish(product(quantize_rows(x, into="left"), columns), x.dtype, bias)
     rows, result = x.reshape(count, inputs), x.new_empty(count, outputs)
     bias = None if bias is None else bias.expand(*x.shape[:-1], outputs).reshape(count, outputs)
@@ -152,12 +162,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, owner: Tens
         for left in range(0, outputs, step):
             across = slice(left, left + step)
             columns = quantize_rows(weight[across], into="right")
-            added = None if bias is None else bias[down, across]
-            result[down, across] = finish(product(sliced, columns), x.dtype, added)
+            tile_bias = None if bias is None else bias[down, across]
+            result[down, across] = finish(product(sliced, columns), x.dtype, tile_bias)
     return result.view(*x.shape[:-1], outputs)
 
 
-def _times(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return `a @ b + bias` for two matrices, or for two batches of matrices."""
     if a.ndim == 2:
         return linear(a, b.mT, bias, owner=b)
     require_real32(a, b)
@@ -167,14 +178,14 @@ def _times(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     step = max(1, 4 * BLOCK // max(1, a.shape[1] * b.shape[2], a.shape[1] * a.shape[2], b.shape[1] * b.shape[2]))
     for start in range(0, len(a), step):
         part = slice(start, start + step)
-        added = None if bias is None else bias.expand(result.shape)[part]
-        result[part] = finish(product(quantize_rows(a[part]), quantize_rows(b[part].mT)), a.dtype, added)
+        tile_bias = None if bias is None else bias.expand(result.shape)[part]
+        result[part] = finish(product(quantize_rows(a[part]), quantize_rows(b[part].mT)), a.dtype, tile_bias)
     return result
 
 
 @rule("mm", "bmm", floats_only=True)
 def mm(a: Tensor, b: Tensor) -> Tensor:
-    return _times(a, b)
+    return _matmul(a, b)
 
 
 @rule("mv", "dot", "vdot", floats_only=True)
@@ -185,8 +196,8 @@ def mv(a: Tensor, vector: Tensor) -> Tensor:
 @rule("addmm", "baddbmm", "addmv", floats_only=True)
 def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     if alpha == 1 and beta == 1 and b.ndim > 1:
-        return _times(a, b, bias)
-    scaled = upcast(_times(a, b) if b.ndim > 1 else linear(a, b)) * alpha
+        return _matmul(a, b, bias)
+    scaled = upcast(_matmul(a, b) if b.ndim > 1 else linear(a, b)) * alpha
     return round_to(scaled if beta == 0 else scaled + upcast(bias) * beta, a.dtype)
 
 
@@ -194,11 +205,11 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float =
 def grouped_mm(
     a: Tensor, b: Tensor, ends: Tensor | None = None, bias: None = None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """Mixtures of experts use this: the rows up to each of `ends` meet the next matrix of `b`."""
+    """Multiply group i of the rows of `a`, which ends at `ends[i]`, by `b[i]`. Mixture-of-experts layers use this."""
     if ends is None or (a.ndim, b.ndim) != (2, 3) or bias is not None or out_dtype not in (None, a.dtype):
         raise UnsupportedOp("anything but groups of rows times a stack of matrices")
     result, bounds = a.new_zeros(len(a), b.shape[2]), [0, *ends.tolist()]
     for matrix, start, stop in zip(b, bounds, bounds[1:], strict=False):
         if stop > start:
-            result[start:stop] = _times(a[start:stop], matrix)
+            result[start:stop] = _matmul(a[start:stop], matrix)
     return result

@@ -1,4 +1,4 @@
-"""Random values that depend on the seed alone. The bits come from the host's Mersenne Twister, whatever the device."""
+"""Random values that depend only on the seed. The bits come from the CPU's Mersenne Twister, whatever the device."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,16 +14,18 @@ from .indexing import topk
 from .sums import cumsum
 
 Generator = torch.Generator | None
-_OFFSET_STEP = 4  # CUDA generators accept only multiples of this.
+_OFFSET_STEP = 4  # The offset of a CUDA generator must be a multiple of this.
 _twins: dict[tuple[int, int], torch.Generator] = {}
+"""Maps a device generator's (seed, offset) to a CPU generator in the matching state, to avoid replaying its draws."""
 
 
 def _words(count: int, generator: Generator) -> Tensor:
-    """`count` random 63-bit integers on the host."""
+    """Draw `count` random 63-bit integers on the CPU."""
     words = torch.empty(count, dtype=torch.int64, device="cpu")
     if generator is None or generator.device.type == "cpu":
         return words.random_(generator=generator)
-    # A device's generator stands for the host generator with its seed. Its offset counts the words drawn.
+    # For a device generator, draw from a CPU generator with the same seed: its twin. The device generator's offset
+    # only records how many words have been drawn.
     seed, offset = generator.initial_seed(), generator.get_offset()
     twin = _twins.pop((seed, offset), None)
     if twin is None:
@@ -31,7 +33,8 @@ def _words(count: int, generator: Generator) -> Tensor:
         for drawn in range(0, offset // _OFFSET_STEP, BLOCK):
             _words(min(BLOCK, offset // _OFFSET_STEP - drawn), twin)
     words.random_(generator=twin)
-    generator.set_offset(offset := offset + count * _OFFSET_STEP)
+    offset = offset + count * _OFFSET_STEP
+    generator.set_offset(offset)
     if len(_twins) >= 64:
         _twins.clear()
     _twins[seed, offset] = twin
@@ -39,22 +42,23 @@ def _words(count: int, generator: Generator) -> Tensor:
 
 
 def _fraction(words: Tensor, bits: int) -> Tensor:
-    """The low `bits` bits as a float64 in [0, 1)."""
+    """Return the low `bits` bits of each word as a float64 in [0, 1)."""
     return (words & ((1 << bits) - 1)).double().mul_(2.0**-bits)
 
 
-def _fill(x: Tensor, generator: Generator, shape: Callable[[Tensor], Tensor]) -> Tensor:
-    """One word for each element, in row-major order whatever the strides."""
+def _fill(x: Tensor, generator: Generator, transform: Callable[[Tensor], Tensor]) -> Tensor:
+    """Fill `x` with `transform` of one random word for each element, in row-major order whatever the strides."""
     values = torch.empty(x.numel(), dtype=x.dtype, device="cpu")
     for part in values.split(BLOCK):
-        shaped = shape(_words(len(part), generator))
-        part.copy_(round_to(shaped, x.dtype) if x.is_floating_point() else shaped)
+        samples = transform(_words(len(part), generator))
+        part.copy_(round_to(samples, x.dtype) if x.is_floating_point() else samples)
     return x.copy_(values.view(x.shape))
 
 
 @rule("uniform_")
 def uniform_(x: Tensor, low: float = 0, high: float = 1, *, generator: Generator = None) -> Tensor:
-    bits = math.frexp(2 / torch.finfo(x.dtype).eps)[1] - 1  # No more than the type holds, so none rounds up to 1.
+    # Draw no more bits than the dtype's significand holds, so that no fraction rounds up to 1.
+    bits = math.frexp(2 / torch.finfo(x.dtype).eps)[1] - 1
     return _fill(x, generator, lambda words: _fraction(words, bits) * (high - low) + low)
 
 
@@ -83,17 +87,22 @@ def bernoulli_(x: Tensor, p: Tensor | float = 0.5, *, generator: Generator = Non
 @rule("random_")
 def random_(x: Tensor, *bounds: int | None, generator: Generator = None) -> Tensor:
     if x.is_floating_point():
-        most = int(2 / torch.finfo(x.dtype).eps)
+        largest_value = int(2 / torch.finfo(x.dtype).eps)
     else:
-        most = 1 if x.dtype is torch.bool else torch.iinfo(x.dtype).max
-    low, high = (0, None, *bounds)[-2:] if len(bounds) == 2 else (0, bounds[0] if bounds else None)
-    span = (most + 1 if high is None else high) - (low or 0)
+        largest_value = 1 if x.dtype is torch.bool else torch.iinfo(x.dtype).max
+    if len(bounds) == 2:
+        low, high = bounds
+    else:
+        low, high = 0, (bounds[0] if bounds else None)
+    span = (largest_value + 1 if high is None else high) - (low or 0)
     if span < 1:
         raise RuntimeError(f"the lower bound {low} must be below the upper bound {high}")
     return _fill(x, generator, lambda words: (words % span if span < 1 << 63 else words) + (low or 0))
 
 
-def _factories(name: str, fill: Callable[..., Tensor]) -> None:
+def _register_factories(name: str, fill: Callable[..., Tensor]) -> None:
+    """Register the rules for `name` and `<name>_like`, which allocate a tensor and call `fill` on it."""
+
     @rule(name)
     def new(*args: Any, generator: Generator = None, **options: Any) -> Tensor:
         if name == "randint":
@@ -105,9 +114,9 @@ def _factories(name: str, fill: Callable[..., Tensor]) -> None:
         return fill(torch.empty_like(x, **options), *bounds, generator=generator)
 
 
-_factories("rand", uniform_)
-_factories("randn", normal_)
-_factories("randint", random_)
+_register_factories("rand", uniform_)
+_register_factories("randn", normal_)
+_register_factories("randint", random_)
 
 
 @rule("normal")
@@ -139,7 +148,8 @@ def randperm(count: int, *, generator: Generator = None, **options: Any) -> Tens
 def multinomial(weights: Tensor, count: int, replacement: bool = False, *, generator: Generator = None) -> Tensor:
     if not (weights.isfinite().all() and (weights >= 0).all() and (weights > 0).any(-1).all()):
         raise RuntimeError("probabilities must be finite and not negative, and each row needs one above zero")
-    if count > 1 and not replacement:  # The first `count` to finish a race in which each runs at its weight.
+    if count > 1 and not replacement:
+        # The exponential race: the `count` largest values of weight / Exp(1) are a sample without replacement.
         times = exponential_(torch.empty_like(weights, dtype=torch.float64), generator=generator)
         return topk(divide(weights.double(), times), count)[1]
     edges = cumsum(weights.double(), -1).contiguous()

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 State = Sequence[Tensor]
 Cell = Callable[[Tensor, Tensor, State], State]
-"""(projected input, projected hidden state, state) -> the next state, whose first item is the hidden state."""
+"""Maps (projected input, projected hidden state, state) to the next state, whose first item is the hidden state."""
 
 
 def _lstm(x: Tensor, h: Tensor, state: State) -> State:
@@ -19,9 +19,9 @@ def _lstm(x: Tensor, h: Tensor, state: State) -> State:
 
 
 def _gru(x: Tensor, h: Tensor, state: State) -> State:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = x.chunk(3, -1), h.chunk(3, -1)
+    (x_reset, x_update, x_new), (h_reset, h_update, h_new) = x.chunk(3, -1), h.chunk(3, -1)
     candidate = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-    return (candidate + (x_keep + h_keep).sigmoid() * (state[0] - candidate),)
+    return (candidate + (x_update + h_update).sigmoid() * (state[0] - candidate),)
 
 
 def _run(
@@ -36,25 +36,32 @@ def _run(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    x, directions, finals = x.transpose(0, 1) if batch_first else x, 1 + bidirectional, []
-    each = len(parameters) // (layers * directions)
+    """Run stacked layers of `cell`, given the arguments of `aten.lstm.input`. Return the output and final states."""
+    if batch_first:
+        x = x.transpose(0, 1)
+    directions = 2 if bidirectional else 1
+    final_states = []
+    params_per_cell = len(parameters) // (layers * directions)
     for layer in range(layers):
-        x, outputs = F.dropout(x, dropout, train and layer > 0), []
+        x = F.dropout(x, dropout, train and layer > 0)
+        outputs = []
         for backwards in range(directions):
             index = layer * directions + backwards
-            for_input, for_hidden, *rest = parameters[index * each : (index + 1) * each]
+            input_weight, hidden_weight, *rest = parameters[index * params_per_cell : (index + 1) * params_per_cell]
             input_bias, hidden_bias = rest[:2] if has_biases else (None, None)
             state: State = [part[index] for part in ([initial] if isinstance(initial, Tensor) else initial)]
             hidden = []
-            for step in F.linear(x.flip(0) if backwards else x, for_input, input_bias).unbind():
-                state = cell(step, F.linear(state[0], for_hidden, hidden_bias), state)
-                if each % 2:  # An LSTM with `proj_size`.
+            for step in F.linear(x.flip(0) if backwards else x, input_weight, input_bias).unbind():
+                state = cell(step, F.linear(state[0], hidden_weight, hidden_bias), state)
+                if params_per_cell % 2:  # Only an LSTM with `proj_size` has an odd count: its projection comes last.
                     state = F.linear(state[0], rest[-1]), state[1]
                 hidden.append(state[0])
             outputs.append(torch.stack(hidden[::-1] if backwards else hidden))
-            finals.append(state)
+            final_states.append(state)
         x = torch.cat(outputs, -1)
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
+    if batch_first:
+        x = x.transpose(0, 1)
+    return x, *map(torch.stack, zip(*final_states, strict=True))
 
 
 LAYERS = {

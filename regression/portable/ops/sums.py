@@ -1,4 +1,8 @@
-"""Sums in any order: reductions, running sums and scattered sums. Two 26-bit slices keep 52 bits below the peak."""
+"""Sums whose result does not depend on their order: reductions, cumulative sums and scattered sums.
+
+Each term is split into two slices of 26 bits, on a grid set by the largest term of its sum. That keeps 52 bits below
+the largest term, and each slice sums exactly in float64.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,9 +22,10 @@ Dims = Sequence[int] | int | None
 
 
 def exactly(add_up: Callable[[Tensor], Tensor], x: Tensor, peak_of: Callable[[Tensor], Tensor], terms: int) -> Tensor:
-    """`add_up(x)` in float64, whatever order it adds in.
+    """Return `add_up(x)` in float64, with the same bits whatever order `add_up` adds in.
 
-    `peak_of(x.abs())` bounds each element, and is the same for all elements that meet in one sum.
+    `peak_of(x.abs())` must give an upper bound for each element, and the same bound for all elements of one sum.
+    `terms` is the most elements that one sum can have.
     """
     if x.is_complex():
         raise UnsupportedOp("sums of complex numbers")
@@ -38,7 +43,7 @@ def exactly(add_up: Callable[[Tensor], Tensor], x: Tensor, peak_of: Callable[[Te
 
 
 def axes(x: Tensor, dim: Dims) -> list[int]:
-    """Reduced dimensions as torch reads them: none given means all."""
+    """Return the dimensions to reduce as non-negative indices. As in torch, None or an empty list means all."""
     listed = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     if any(not -max(x.ndim, 1) <= d < max(x.ndim, 1) for d in listed):
         raise IndexError(f"Dimension out of range: {dim} for a tensor of {x.ndim} dimensions")
@@ -46,7 +51,10 @@ def axes(x: Tensor, dim: Dims) -> list[int]:
 
 
 def in_blocks(function: Callable[[Tensor], Tensor], x: Tensor, dims: list[int]) -> Tensor:
-    """`function(x)`, which mixes values along `dims` only and keeps every dimension, on cache-sized parts of `x`."""
+    """Return `function(x)`, computed on cache-sized parts of `x`.
+
+    `function` must mix values only along `dims`, and must keep every dimension.
+    """
     if x.numel() > BLOCK:
         for free in range(x.ndim):
             if free not in dims and x.shape[free] > 1:
@@ -56,22 +64,27 @@ def in_blocks(function: Callable[[Tensor], Tensor], x: Tensor, dims: list[int]) 
 
 
 def count(x: Tensor, dims: list[int]) -> int:
+    """Return the number of elements that a reduction over `dims` combines into each result."""
     return math.prod(x.shape[d] for d in dims)
 
 
 def total(x: Tensor, dims: list[int]) -> Tensor:
-    """The sum over `dims` in float64, with those dimensions kept."""
+    """Return the sum over `dims` in float64, with those dimensions kept."""
     return exactly(lambda part: part.sum(dims, True), x, lambda size: size.amax(dims, True), count(x, dims))
 
 
 def average(x: Tensor, dims: list[int]) -> Tensor:
+    """Return the mean over `dims` in float64, with those dimensions kept."""
     return divide(total(x, dims), count(x, dims))
 
 
 def _reduce(
     function: Callable[[Tensor, list[int]], Tensor], x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None
 ) -> Tensor:
-    x, dims = x if dtype is None else round_to(x, dtype), axes(x, dim)
+    """Run `function(x, dims)` in blocks, and apply torch's `dim`, `keepdim` and `dtype` arguments around it."""
+    if dtype is not None:
+        x = round_to(x, dtype)
+    dims = axes(x, dim)
     result = round_to(in_blocks(lambda part: function(part, dims), x, dims), x.dtype)
     return result if keepdim else result.squeeze(dims)
 
@@ -89,7 +102,7 @@ def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dty
 
 
 def spread(x: Tensor, dims: list[int], correction: float = 0) -> tuple[Tensor, Tensor]:
-    """The mean and the variance in float64, the second taken about the first so that nothing cancels."""
+    """Return the mean and the variance in float64. The values are centred first, which avoids cancellation."""
     centre = average(x, dims)
     centred = x.double() - centre
     return centre, divide(total(centred.mul_(centred), dims), max(count(x, dims) - correction, 0))
@@ -119,6 +132,7 @@ def std_mean(x: Tensor, dim: Dims = None, *, correction: float | None = None, ke
 
 
 def _root(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the square root of float64 `x`, correctly rounded to float64 if that is `dtype`, else to float32."""
     return sqrt(x) if dtype is torch.float64 else rounded(lambda m, x: m.sqrt(x), x)
 
 
@@ -134,7 +148,9 @@ def vector_norm(
     def norm(x: Tensor, dims: list[int]) -> Tensor:
         if ord == 2:
             return _root(total(x.double().square(), dims), x.dtype)
-        return total(x.abs(), dims) if ord == 1 else power(round_to(total(power(x.abs(), ord), dims), x.dtype), 1 / ord)
+        if ord == 1:
+            return total(x.abs(), dims)
+        return power(round_to(total(power(x.abs(), ord), dims), x.dtype), 1 / ord)
 
     return _reduce(norm, x, dim, keepdim, dtype)
 
@@ -151,7 +167,10 @@ def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def _running_product(x: Tensor, dims: list[int]) -> Tensor:
-    """Products cannot be exact, so their order is fixed instead: each pass doubles the span already multiplied."""
+    """Return the cumulative product along `dims`, in float64.
+
+    Products cannot be made exact, so their order is fixed instead: each pass doubles the span already multiplied.
+    """
     if x.is_complex():
         raise UnsupportedOp("products of complex numbers")
     x = x.to(torch.float64, copy=True)
@@ -178,7 +197,7 @@ def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: tor
 
 
 def scattered_total(values: Tensor, targets: Tensor, size: int) -> Tensor:
-    """`size` float64 sums; each of the flat `values` goes to the sum that `targets` names."""
+    """Return `size` float64 sums. Each of the flat `values` is added to the sum whose index `targets` gives."""
     return exactly(
         lambda part: part.new_zeros(size).index_add_(0, targets, part),
         values,
