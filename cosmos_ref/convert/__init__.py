@@ -1,4 +1,4 @@
-"""Writes a checkpoint in another layout: in one process, a tensor at a time, and whole or not at all."""
+"""Converts a checkpoint to another layout in one process, a tensor at a time. A failed conversion leaves no output."""
 
 import os
 from pathlib import Path
@@ -20,18 +20,25 @@ Target = Literal["dcp", "published", "export", "transformers"]
 
 
 def _check(folder: Path, source: Source, written: Written) -> KeyReport:
-    """Each place holds what was meant for it, and the folder loads as the model that the source was."""
+    """Check that the written tensors have the intended keys, and that `folder` describes the source's model.
+
+    Return the key coverage of the network, or raise `InputError` with every fault that was found.
+    """
     for contents in source.read_from:
         contents.check_unchanged()
-    found, meant = find_checkpoint(folder), source.checkpoint
-    report = match_network(found, Parts() if meant.has_generator else REASONER).report
+    found, expected = find_checkpoint(folder), source.checkpoint
+    report = match_network(found, Parts() if expected.has_generator else REASONER).report
     reports = [check_keys({key: t.like for key, t in held.items()}, place) for place, held in written.items()]
-    reports += [match_encoder(found).report] if source.encoder else []
+    if source.encoder:
+        reports.append(match_encoder(found).report)
     faults = [each.text(limit=10) for each in (*reports, report) if not each.ok]
     for name in ("vae", "sound_tokenizer"):
-        faults += read_contents(folder / name).faults if (folder / name).is_dir() else []
-    if meant.has_generator:
-        faults += [f"its {n} differs" for n in ("config", "fixed_sigmas") if getattr(found, n) != getattr(meant, n)]
+        if (folder / name).is_dir():
+            faults += read_contents(folder / name).faults
+    if expected.has_generator:
+        for name in ("config", "fixed_sigmas"):
+            if getattr(found, name) != getattr(expected, name):
+                faults.append(f"its {name} differs")
     if faults:
         raise InputError("\n".join(["the result failed its check, and was not kept", *faults]))
     return report
@@ -47,7 +54,7 @@ def convert(
     dtype: Literal["auto", "float32", "bfloat16"] = "auto",
     add_generator: str | Path | None = None,
 ) -> KeyReport:
-    """Write `checkpoint` to the new or empty folder `output`. Returns the key coverage of the network as written."""
+    """Write `checkpoint` to the new or empty folder `output`, and return the key coverage of the written network."""
     if to not in LAYOUTS or dtype not in ("auto", *DTYPES):
         raise InputError(
             f"cannot write {to} in {dtype}; choose from {', '.join(LAYOUTS)} and auto, {', '.join(DTYPES)}"

@@ -1,4 +1,4 @@
-"""The config files of each layout."""
+"""Builds the config files of each checkpoint layout."""
 
 from copy import deepcopy
 from pathlib import Path
@@ -19,24 +19,25 @@ from ..errors import InputError
 from .gather import Source
 
 Fields = dict[str, Any]
-_VISION_LANGUAGE = {
+_VISION_LANGUAGE_ARCHITECTURES = {
     "cosmos3_edge": "Cosmos3EdgeForConditionalGeneration",
     "cosmos3_omni": "Cosmos3ForConditionalGeneration",
     "qwen3_vl": "Qwen3VLForConditionalGeneration",
 }
-_PLAIN = {("silu", False): "Llama", ("silu", True): "Qwen3", ("relu2", False): "Arcee"}  # By activation and q/k norm.
+# (activation, has q/k norms) -> the transformers model with the same architecture.
+_TEXT_ARCHITECTURES = {("silu", False): "Llama", ("silu", True): "Qwen3", ("relu2", False): "Arcee"}
 
 
-def _restated(fields: Fields, source: Source) -> Fields:
-    """With the dtype that is written, and with no tie, since `lm_head` is always written."""
+def _as_written(fields: Fields, source: Source) -> Fields:
+    """Return `fields` with each dtype set to the written one, and embeddings untied, as `lm_head` is always written."""
     dtype = dtype_name(source.network["embed_tokens.weight"].like.dtype)
     facts = {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": False}
-    return {k: _restated(v, source) if isinstance(v, dict) else facts.get(k, v) for k, v in fields.items()}
+    return {k: _as_written(v, source) if isinstance(v, dict) else facts.get(k, v) for k, v in fields.items()}
 
 
 def root_config(source: Source, qwen_type: str = "cosmos3_omni") -> Fields:
-    """What transformers reads at the root, if the source has that."""
-    fields = _restated(optional_config(source.root / "config.json"), source)
+    """Return the root `config.json` that transformers reads, or an empty dict if the source has none of that kind."""
+    fields = _as_written(optional_config(source.root / "config.json"), source)
     if fields.get("model_type") in LANGUAGE_MODELS and not source.checkpoint.has_generator:
         return fields
     if "text_config" not in fields:
@@ -48,42 +49,42 @@ def root_config(source: Source, qwen_type: str = "cosmos3_omni") -> Fields:
         fields.pop("allow_patterns_overrides", None)
     kind = "cosmos3_edge" if source.checkpoint.config.is_nemotron else qwen_type
     if fields.get("model_type") != kind or "architectures" not in fields:
-        fields |= {"model_type": kind, "architectures": [_VISION_LANGUAGE[kind]]}
+        fields |= {"model_type": kind, "architectures": [_VISION_LANGUAGE_ARCHITECTURES[kind]]}
     return fields
 
 
 def language_model_config(source: Source) -> Fields:
-    """For a reasoner with no vision encoder: the plain model of transformers that has the same tower."""
-    config, old = source.checkpoint.config, root_config(source)
-    if (name := _PLAIN.get((config.hidden_act, config.qk_norm_for_text))) is None:
+    """Return the config of the transformers language model that matches a reasoner with no vision encoder."""
+    config, root = source.checkpoint.config, root_config(source)
+    if (name := _TEXT_ARCHITECTURES.get((config.hidden_act, config.qk_norm_for_text))) is None:
         raise InputError("transformers has no language model with relu2 and q/k norms")
     kept = """hidden_act num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads
         head_dim vocab_size max_position_embeddings attention_bias rms_norm_eps"""
+    text_config = root.get("text_config", root)
     fields = {
         "model_type": name.lower(),
         "architectures": [f"{name}ForCausalLM"],
         **{size: getattr(config, size) for size in kept.split()},
         "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta},
-        **{
-            f"{token}_token_id": old.get("text_config", old).get(f"{token}_token_id") for token in ("bos", "eos", "pad")
-        },
+        **{key: text_config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
     }
-    return _restated(fields | dict.fromkeys(("dtype", "tie_word_embeddings")), source)
+    return _as_written(fields | dict.fromkeys(("dtype", "tie_word_embeddings")), source)
 
 
 def _sampler(source: Source) -> Fields | None:
+    """Return a distilled model's `fixed_step_sampler_config`, or None for any other model."""
     sigmas = source.checkpoint.fixed_sigmas
     return {"t_list": list(sigmas), "sample_type": "sde"} if sigmas else None
 
 
 def pipeline_configs(source: Source) -> dict[str, Fields]:
-    """The files of the published layout that the source lacks or that must change, by their place."""
+    """Return the published layout's config files that the source lacks or that must change, by relative path."""
     checkpoint, files = source.checkpoint, source.files
     is_published = checkpoint.description is not None and checkpoint.description.match(NETWORK_CONFIG)
     network = optional_config(source.root / NETWORK_CONFIG) if is_published else checkpoint.config.export()
     if checkpoint.resolution != usual_resolution(checkpoint.config):
         network["default_resolution"] = checkpoint.resolution
-    configs = {NETWORK_CONFIG: _restated(network, source)}
+    configs = {NETWORK_CONFIG: _as_written(network, source)}
 
     scheduler = optional_config(files["scheduler"] / "scheduler_config.json") if "scheduler" in files else {}
     if (sampler := _sampler(source)) and not (is_published and scheduler.get("fixed_step_sampler_config")):
@@ -100,8 +101,8 @@ def pipeline_configs(source: Source) -> dict[str, Fields]:
     return configs
 
 
-def _carried(source: Source) -> Fields | None:
-    """Upstream's own description of the model, if the source came with one that is in force."""
+def _source_model_section(source: Source) -> Fields | None:
+    """Return the `model` section of the source's upstream config, if it has one that applies to these weights."""
     checkpoint = source.checkpoint
     places = [checkpoint.description] if checkpoint.description else []
     weights = checkpoint.weights
@@ -112,8 +113,8 @@ def _carried(source: Source) -> Fields | None:
 
 
 def upstream_config(source: Source) -> Fields:
-    """`model.config` as upstream has it, with the EMA copy switched off."""
-    if model := deepcopy(_carried(source)):
+    """Return a config with upstream's `model.config` section, in which the EMA copy is switched off."""
+    if model := deepcopy(_source_model_section(source)):
         if isinstance(ema := model["config"].get("ema"), dict):
             ema["enabled"] = False
         return {"model_type": "cosmos3_omni", "model": model}

@@ -1,4 +1,4 @@
-"""What a conversion takes from its source. Only metadata is read here."""
+"""Collects the tensors and files that a conversion takes from its source. Only metadata is read here."""
 
 import re
 from dataclasses import dataclass, replace
@@ -32,47 +32,52 @@ _GENERATOR_FILES = ("vae", "sound_tokenizer", "scheduler", "model_index.json", "
 
 @dataclass(frozen=True)
 class Source:
+    """Everything that a conversion writes, independent of the target layout."""
+
     checkpoint: Checkpoint
     network: dict[str, Lazy]
-    """By live name."""
+    """The network's tensors, by their keys in the state dict of `Cosmos3`."""
     encoder: dict[str, Lazy]
-    """The vision encoder, by its names in transformers."""
+    """The vision encoder's tensors, by their keys in transformers."""
     files: dict[str, Path]
-    """The files and folders that travel unchanged, by their place in the result."""
+    """The files and folders that are copied unchanged, by their relative path in the result."""
     root: Path
     """The folder with the source's configs."""
     read_from: list[Contents]
+    """The source's weight files, kept to check that they did not change during the conversion."""
 
 
-def _named(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
+def _matching(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
+    """Return the entries of `folder` whose names match one of the glob patterns."""
     return {path.name: path for path in folder.iterdir() if any(fnmatchcase(path.name, p) for p in patterns)}
 
 
 def _files(checkpoint: Checkpoint, patterns: tuple[str, ...]) -> dict[str, Path]:
-    """Those of the checkpoint's own folder, and a release's for the rest."""
-    files = _named(checkpoint.own_folder, patterns) if checkpoint.own_folder else {}
+    """Return the matching files of the checkpoint's own folder, and take those that it lacks from its release."""
+    files = _matching(checkpoint.own_folder, patterns) if checkpoint.own_folder else {}
     if isinstance(release := checkpoint.assets, Release):
         lacking = tuple(pattern for pattern in patterns if pattern not in files)
-        files = _named(release.get(*lacking, *(f"{pattern}/*" for pattern in lacking)), lacking) | files
+        files = _matching(release.get(*lacking, *(f"{pattern}/*" for pattern in lacking)), lacking) | files
     return files
 
 
 def _tensors(match: Match, dtype: str) -> dict[str, Lazy]:
     match.check()
     if dtype != "auto":
-        match.module.to(DTYPES[dtype])  # Even the time embedder, which a load leaves in float32.
+        match.module.to(DTYPES[dtype])  # This also casts the time embedder, which loading leaves in float32.
     return {key: Lazy(like, partial(match.read, key, like)) for key, like in match.module.state_dict().items()}
 
 
 def gather(checkpoint: Checkpoint, reasoner_only: bool, use_ema: bool, dtype: str) -> Source:
+    """Collect the checkpoint's network, vision encoder and other files, without reading any weights."""
     reasoner_only = reasoner_only or not checkpoint.has_generator
     match = match_network(checkpoint, REASONER if reasoner_only else Parts(), dtype, use_ema)
     network, encoder, read_from = _tensors(match, dtype), {}, [match.contents]
     files = _files(checkpoint, _REASONER_FILES if reasoner_only else _REASONER_FILES + _GENERATOR_FILES)
     if not {"text_tokenizer", "tokenizer_config.json"} & files.keys():
         raise InputError(f"{checkpoint.name} has no tokenizer: expected text_tokenizer/ or tokenizer_config.json")
-    is_within = any(re.fullmatch(VISION_ENCODER, key) for key in match.contents.entries)
-    if is_within or (checkpoint.folder("vision_encoder/*") / "vision_encoder").is_dir():
+    has_encoder_keys = any(re.fullmatch(VISION_ENCODER, key) for key in match.contents.entries)
+    if has_encoder_keys or (checkpoint.folder("vision_encoder/*") / "vision_encoder").is_dir():
         tensors = _tensors(encoder_match := match_encoder(checkpoint, dtype, use_ema), dtype)
         read_from.append(encoder_match.contents)
         encoder = {f"model.{key}": tensor for key, tensor in tensors.items()}
@@ -81,7 +86,10 @@ def gather(checkpoint: Checkpoint, reasoner_only: bool, use_ema: bool, dtype: st
 
 
 def with_generator(source: Source, donor: Checkpoint) -> Source:
-    """The generation tower starts as a copy of the reasoner's, with seeded vision heads, for the donor's VAE."""
+    """Return `source` with a new generation tower for the donor's VAE.
+
+    The tower starts as a copy of the reasoner's, and the vision heads get seeded weights.
+    """
     files = _files(donor, ("vae",))
     if source.checkpoint.has_generator or not files:
         raise InputError("--add-generator needs a source that has no generation tower, and a checkpoint that has a VAE")
@@ -94,9 +102,10 @@ def with_generator(source: Source, donor: Checkpoint) -> Source:
     heads = model.vision.state_dict(prefix="vision.")
     network = {}
     for key, like in state.items():
-        fresh = heads[key].clone if key in heads else partial(torch.ones_like, like, device="cpu")  # A q or k norm.
+        # Apart from the heads, the source lacks only q and k norms, which start at one.
+        fresh = heads[key].clone if key in heads else partial(torch.ones_like, like, device="cpu")
         network[key] = source.network.get(key.replace("generator.", "reasoner.", 1), Lazy(like, fresh))
     checkpoint = replace(source.checkpoint, config=config, has_generator=True, resolution=donor.resolution)
     if "text_tokenizer" not in source.files:
-        files |= {f"text_tokenizer/{name}": path for name, path in _named(source.root, TOKENIZER_FILES).items()}
+        files |= {f"text_tokenizer/{name}": path for name, path in _matching(source.root, TOKENIZER_FILES).items()}
     return replace(source, checkpoint=checkpoint, network=network, files=source.files | files)

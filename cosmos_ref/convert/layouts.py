@@ -1,4 +1,4 @@
-"""Each function fills a folder with one layout, and returns the tensors that each place in it must now hold."""
+"""Writes each checkpoint layout. Each function in `LAYOUTS` fills a folder and returns the tensors that it wrote."""
 
 import shutil
 from collections.abc import Callable, Mapping
@@ -13,10 +13,14 @@ from .gather import Source
 from .writers import Lazy, write_dcp, write_index, write_safetensors
 
 Written = dict[Path, dict[str, Lazy]]
+"""For each folder of weights, the tensors that it must hold, by key."""
 
 
 def _copy(files: Mapping[str, Path], folder: Path) -> None:
-    """Links are followed and modes left behind, as a Hugging Face cache is made of links and may be read-only."""
+    """Copy files and folders into `folder`.
+
+    Symlinks are followed and permissions are not copied, as a Hugging Face cache is made of links and may be read-only.
+    """
     for name, path in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         if path.is_dir():
@@ -27,6 +31,7 @@ def _copy(files: Mapping[str, Path], folder: Path) -> None:
 
 
 def _network(source: Source, layout: Layout) -> dict[str, Lazy]:
+    """Return the network's tensors under the keys that `layout` stores them by."""
     nemotron = source.checkpoint.config.is_nemotron
     tensors = {stored_name(key, layout, nemotron): tensor for key, tensor in source.network.items()}
     if layout in (Layout.DCP, Layout.EXPORT) and not nemotron:  # Upstream keeps this family's encoder in the network.
@@ -35,8 +40,8 @@ def _network(source: Source, layout: Layout) -> dict[str, Lazy]:
     return tensors
 
 
-def _surroundings(source: Source, folder: Path) -> Written:
-    """All of the published layout but the network's weights."""
+def _write_assets(source: Source, folder: Path) -> Written:
+    """Write everything in the published layout except the network's weights."""
     _copy(source.files, folder)
     configs = pipeline_configs(source) if source.checkpoint.has_generator else {}
     for name, fields in (configs | {"config.json": root_config(source)}).items():
@@ -55,7 +60,7 @@ def _surroundings(source: Source, folder: Path) -> Written:
 
 
 def _published(source: Source, folder: Path) -> Written:
-    written = _surroundings(source, folder) | {folder / "transformer": _network(source, Layout.PUBLISHED)}
+    written = _write_assets(source, folder) | {folder / "transformer": _network(source, Layout.PUBLISHED)}
     write_safetensors(folder / "transformer", "diffusion_pytorch_model", written[folder / "transformer"])
     if source.encoder:  # The root index is what lets transformers load the folder.
         entries = {key: entry for place in written for key, entry in read_contents(place).entries.items()}
@@ -66,7 +71,7 @@ def _published(source: Source, folder: Path) -> Written:
 
 
 def _dcp(source: Source, folder: Path) -> Written:
-    written = _surroundings(source, folder) | {folder / "model": _network(source, Layout.DCP)}
+    written = _write_assets(source, folder) | {folder / "model": _network(source, Layout.DCP)}
     write_dcp(folder / "model", written[folder / "model"])
     if source.checkpoint.has_generator:
         write_json(folder / "model/config.json", upstream_config(source))
@@ -74,18 +79,19 @@ def _dcp(source: Source, folder: Path) -> Written:
 
 
 def _tokenizer_at_root(source: Source, folder: Path) -> None:
+    """Copy the files of `text_tokenizer/` to the root of `folder`, unless the source has a tokenizer at its root."""
     if "text_tokenizer" in source.files and "tokenizer_config.json" not in source.files:
         _copy({path.name: path for path in source.files["text_tokenizer"].iterdir()}, folder)
 
 
 def _export(source: Source, folder: Path) -> Written:
-    written = _surroundings(source, folder) | {folder: _network(source, Layout.EXPORT)}
+    written = _write_assets(source, folder) | {folder: _network(source, Layout.EXPORT)}
     _tokenizer_at_root(source, folder)
     write_safetensors(folder, "model", written[folder])
     write_json(folder / "config.json", root_config(source) | upstream_config(source))
     manifest = dict.fromkeys(("vision_tower_source", "processor_source", "framework_commit"))
     write_json(folder / "export_manifest.json", manifest | {"export_args": {"vit": bool(source.encoder)}})
-    if "checkpoint.json" not in source.files:  # To upstream, it marks a finished export.
+    if "checkpoint.json" not in source.files:  # Upstream takes this file as the mark of a finished export.
         write_json(folder / "checkpoint.json", {})
     return written
 

@@ -21,7 +21,7 @@ class Lazy:
     """A tensor that is not read until it is written."""
 
     like: Tensor
-    """Its shape and dtype, on the meta device."""
+    """A meta tensor with the shape and dtype to write."""
     read: Callable[[], Tensor]
 
     def get(self) -> Tensor:
@@ -29,8 +29,9 @@ class Lazy:
 
 
 def _write_shard(path: Path, tensors: Mapping[str, Lazy]) -> None:
-    """The safetensors library would need the whole shard in memory."""
-    keys = sorted(tensors, key=lambda key: -tensors[key].like.itemsize)  # Widest first keeps each one aligned.
+    """Write one safetensors file, a tensor at a time. The safetensors library would need them all in memory."""
+    # Writing the widest dtypes first keeps every tensor aligned.
+    keys = sorted(tensors, key=lambda key: -tensors[key].like.itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for key in keys:
@@ -46,12 +47,13 @@ def _write_shard(path: Path, tensors: Mapping[str, Lazy]) -> None:
 
 
 def write_index(path: Path, files: Mapping[str, str], tensors: Mapping[str, Lazy]) -> None:
+    """Write a safetensors index. `files` maps each key to the file that holds it."""
     size = sum(tensors[key].like.nbytes for key in files)
     write_json(path, {"metadata": {"total_size": size}, "weight_map": dict(files)})
 
 
 def write_safetensors(folder: Path, stem: str, tensors: Mapping[str, Lazy]) -> None:
-    """One file, or shards and their index."""
+    """Write the tensors as one safetensors file, or as shards with an index if they exceed `SHARD_BYTES`."""
     shards: list[dict[str, Lazy]] = []
     room = -1
     for key, tensor in tensors.items():
@@ -71,6 +73,7 @@ def write_safetensors(folder: Path, stem: str, tensors: Mapping[str, Lazy]) -> N
 
 
 def write_dcp(folder: Path, tensors: Mapping[str, Lazy]) -> None:
+    """Write the tensors as a torch distributed checkpoint (DCP), without a process group."""
     import torch.distributed.checkpoint as dcp
 
     class Planner(dcp.DefaultSavePlanner):
@@ -78,7 +81,7 @@ def write_dcp(folder: Path, tensors: Mapping[str, Lazy]) -> None:
             return tensors[write_item.index.fqn].get()
 
     state = {key: tensor.like for key, tensor in tensors.items()}
-    # The writer holds on to a file's tensors until it closes the file, so each gets its own.
+    # The writer holds on to a file's tensors until it closes the file, so each tensor gets its own file.
     writing = {"single_file_per_rank": False, "sync_files": False, "per_thread_copy_ahead": 0}
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # That there is no process group.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # DCP warns that there is no process group.
         save_dcp(state, folder, Planner(), no_dist=True, **writing)

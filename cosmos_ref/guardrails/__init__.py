@@ -1,4 +1,4 @@
-"""Which guardrails a run has. One that is called for and cannot run stops the run; it is never passed over."""
+"""Chooses and loads a run's guardrails. If a required one cannot run, the run stops; it is never skipped."""
 
 import os
 from collections.abc import Callable
@@ -33,18 +33,20 @@ class Blocked(RuntimeError):
 
 
 class Guardrails(nn.Module):
+    """The text checks (blocklist and Qwen3Guard) and the video filter (face blur) of a run."""
+
     def __init__(self, blocklist: Blocklist, qwen3guard: Qwen3Guard | None, face_blur: nn.Module | None) -> None:
         super().__init__()
         self.blocklist, self.qwen3guard, self.face_blur = blocklist, qwen3guard, face_blur
 
     def check_text(self, text: str) -> list[str]:
-        """The guardrails that passed `text`. The first to refuse it, or to fail, raises `Blocked`."""
+        """Return the names of the guardrails that passed `text`. Raise `Blocked` if one refuses it or fails."""
         checks: dict[str, Callable[[str], str | None]] = {"blocklist": self.blocklist}
         if self.qwen3guard is not None and text.strip():
             checks["qwen3guard"] = self.qwen3guard
-        for name, objection in checks.items():
+        for name, check in checks.items():
             try:
-                reason = objection(text)
+                reason = check(text)
             except Exception as error:  # Whatever the cause, text that was not judged must not pass.
                 raise Blocked(name, f"it could not judge the text ({type(error).__name__}: {error})") from error
             if reason is not None:
@@ -52,20 +54,23 @@ class Guardrails(nn.Module):
         return list(checks)
 
     def filter_frames(self, pixels: Tensor) -> tuple[Tensor, list[str]]:
-        """`pixels` [3, frames, height, width] in [0, 1] after the guardrails, and those that ran."""
+        """Filter `pixels` [3, frames, height, width] in [0, 1]. Also return the names of the guardrails that ran."""
         return (pixels, []) if self.face_blur is None else (self.face_blur(pixels), ["face_blur"])
 
 
-def _held(checkpoint: Checkpoint, name: str) -> Path | None:
-    """A checkpoint declares a guardrail by holding its folder. A broken link declares it too, and then fails."""
+def _declared_folder(checkpoint: Checkpoint, name: str) -> Path | None:
+    """Return the checkpoint's own folder for the guardrail `name`, if it has one.
+
+    A checkpoint declares a guardrail by holding its folder. A broken symlink also declares it, and then fails to load.
+    """
     root = checkpoint.own_folder
     return root / name if root and os.path.lexists(root / name) else None
 
 
 def _assets(checkpoint: Checkpoint, name: str) -> Path | None:
-    """The folder of one guardrail, if the checkpoint calls for it."""
-    if (held := _held(checkpoint, name)) or not checkpoint.is_full_size:
-        return held
+    """Return the folder of one guardrail, downloading it if necessary, or None if the checkpoint does not need it."""
+    if (declared := _declared_folder(checkpoint, name)) or not checkpoint.is_full_size:
+        return declared
     if local := os.environ.get(LOCAL_COPIES):
         if not (root := Path(local).expanduser()).is_dir():
             raise InputError(f"{LOCAL_COPIES} is {local}, which is not a folder")
@@ -78,7 +83,7 @@ def _assets(checkpoint: Checkpoint, name: str) -> Path | None:
 
 
 def load_guardrails(checkpoint: Checkpoint, device: torch.device, *, include_video: bool, offload: bool) -> Guardrails:
-    """All three for a full-size checkpoint; for any other, a blocklist and those that it declares."""
+    """Load all three guardrails for a full-size checkpoint. Any other gets a blocklist and those that it declares."""
     blur_folder, _, blur_file = FACE_BLUR_WEIGHTS.partition("/")
     try:
         blocklist = Blocklist(_assets(checkpoint, "blocklist") or BUILT_IN)
@@ -87,7 +92,7 @@ def load_guardrails(checkpoint: Checkpoint, device: torch.device, *, include_vid
         face_blur: nn.Module | None = None
         if include_video and (folder := _assets(checkpoint, blur_folder)):
             face_blur = FaceBlur(folder / blur_file, device, offload)
-        elif checkpoint.is_full_size or _held(checkpoint, blur_folder):
+        elif checkpoint.is_full_size or _declared_folder(checkpoint, blur_folder):
             face_blur = Pruned(why_absent("include_video"))
     except (InputError, OSError) as error:
         raise InputError(

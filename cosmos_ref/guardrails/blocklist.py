@@ -12,6 +12,7 @@ BUILT_IN = Path(__file__).with_name("words")
 # What each character may stand for besides itself.
 _DISGUISES = {"@": "ao", "*": "aeiouv", "$": "s", "l": "i", "u": "v", "v": "u"}
 _DISGUISES |= {"0": "o", "1": "il", "3": "e", "4": "a", "5": "s", "7": "t"}
+# (pattern, replacement) pairs that turn a plural into its singular.
 _PLURALS: tuple[tuple[str, str], ...]
 _PLURALS = ((r"(?<!s)s$", ""), (r"(s|x|z|ch|sh)es$", r"\1"), (r"ves$", "f"), (r"men$", "man"), (r"ies$", "y"))
 _PLURALS += ((r"ives$", "ife"), (r"oes$", "o"), (r"^([ml])ice$", r"\1ouse"), (r"ee(t|th|se)$", r"oo\1"))
@@ -22,19 +23,23 @@ _TOKEN = re.compile(r"\w+|\S")
 
 
 def _fold(text: str) -> str:
-    """Without case, accents or presentation forms."""
+    """Return `text` without case, accents or Unicode presentation forms."""
     text = unicodedata.normalize("NFKD", text).casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     return "".join(c for c in text if not unicodedata.combining(c))
 
 
 def _readings(text: str) -> set[str]:
-    """An invisible or foreign character may split a word, or stand between two."""
+    """Return `text` folded in two ways: without invisible characters, and with all but printable ASCII as spaces.
+
+    Both are checked, since such a character may either split one word or separate two.
+    """
     text = _fold(text)
     visible = "".join(c for c in text if c.isspace() or unicodedata.category(c) not in ("Cc", "Cf"))
     return {visible, re.sub(r"[^ -~]", " ", text)}
 
 
 def _read_list(folder: Path) -> set[str]:
+    """Return the folded entries of all the files in `folder`, which hold one entry a line."""
     files = [file for file in folder.iterdir() if not file.name.startswith(".")] if folder.exists() else []
     lines = [line for file in files if not file.is_dir() for line in read_text(file).splitlines()]
     if any(line.startswith("version https://git-lfs") for line in lines):
@@ -43,7 +48,11 @@ def _read_list(folder: Path) -> set[str]:
 
 
 class Blocklist:
-    """`exact_match` entries match as they are written; `custom` ones also in the plural, disguised or split."""
+    """Refuses text that contains a listed word or phrase.
+
+    Entries in `exact_match/` match as they are written. Entries in `custom/` also match in the plural, disguised ("0"
+    for "o") or split, unless `whitelist/` lists them.
+    """
 
     KINDS = ("custom", "whitelist", "exact_match")
 
@@ -59,13 +68,14 @@ class Blocklist:
             raise InputError(f"the blocklist in {folder} has no entry in custom/ or exact_match/")
 
     def __call__(self, text: str) -> str | None:
-        """Why `text` is refused, if it is."""
+        """Return the reason why `text` is refused, or None if it passes."""
         for reading in sorted(_readings(text)):
             for entry in self._entries_in(reading):
                 return f"the text matches the entry {entry!r}"
         return None
 
     def _entries_in(self, text: str) -> Iterator[str]:
+        """Yield the entries that occur in the folded `text`."""
         tokens = _TOKEN.findall(text)
         for length in sorted(set(map(len, self._exact))):
             windows = zip(*(tokens[start:] for start in range(length)), strict=False)
@@ -80,7 +90,7 @@ class Blocklist:
                     yield from (self._custom[joined] for joined in sorted(spelt) if joined in self._custom)
 
     def _extend(self, spelt: set[str], word: str) -> set[str]:
-        """The beginnings of entries that these become with `word` after them."""
+        """Append each possible spelling of `word` to each prefix in `spelt`, and keep those that begin an entry."""
         for c in word:
             spelt = {start + letter for start in spelt for letter in c + _DISGUISES.get(c, "")} & self._prefixes
             if not spelt:

@@ -10,13 +10,14 @@ from torch.nn import functional as F
 from ..errors import InputError
 
 MEAN_BGR = (104, 117, 123)
-ANCHORS = {8: (16, 32), 16: (64, 128), 32: (256, 512)}  # Stride -> sides.
+ANCHORS = {8: (16, 32), 16: (64, 128), 32: (256, 512)}  # Each feature level's stride -> its anchor sides.
 MIN_SCORE, MAX_OVERLAP = 0.7, 0.4
 MAX_CANDIDATES, MAX_FACES = 5000, 750
 MIN_SIDE, BLOCKS = 20, 5
 
 
 def build_network() -> nn.Module:
+    """Build RetinaFace with a ResNet-50 backbone, without loading any weights."""
     try:
         from retinaface.network import RetinaFace
     except ImportError as error:
@@ -24,12 +25,12 @@ def build_network() -> nn.Module:
             f"face blur cannot start ({error}); run `pip install torchvision` and "
             "`pip install --no-deps retinaface-pytorch==0.0.7`"
         ) from None
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # About torchvision's `pretrained` argument.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torchvision warns about `pretrained`.
         return RetinaFace("Resnet50", False, 256, {"layer2": 1, "layer3": 2, "layer4": 3}, 256)
 
 
 def anchors(height: int, width: int) -> Tensor:
-    """(centre x, centre y, side) in pixels, ordered by level, row, column and size."""
+    """Return the anchor boxes as (centre x, centre y, side) in pixels, ordered by level, row, column and size."""
     levels = []
     for stride, sides in ANCHORS.items():
         ys, xs = ((torch.arange(-(-length // stride)) + 0.5) * stride for length in (height, width))
@@ -38,7 +39,7 @@ def anchors(height: int, width: int) -> Tensor:
 
 
 def find_faces(offsets: Tensor, logits: Tensor, height: int, width: int) -> list[list[int]]:
-    """Corners (x1, y1, x2, y2) from the network's output for each anchor, likeliest first."""
+    """Decode the per-anchor outputs and apply NMS. Return each face's (x1, y1, x2, y2), likeliest first."""
     scores, order = logits.softmax(-1)[:, 1].sort(descending=True, stable=True)
     chosen = order[scores > MIN_SCORE][:MAX_CANDIDATES]
     anchor, offsets = anchors(height, width)[chosen], offsets[chosen]
@@ -55,7 +56,7 @@ def find_faces(offsets: Tensor, logits: Tensor, height: int, width: int) -> list
 
 
 def pixelate_(frame: Tensor, faces: list[list[int]]) -> None:
-    """`frame` is [3, height, width]."""
+    """Pixelate the faces in `frame` [3, height, width], in place. Faces with a side below `MIN_SIDE` are skipped."""
     for x1, y1, x2, y2 in faces:
         face = frame[None, :, max(y1, 0) : max(y2, 0), max(x1, 0) : max(x2, 0)]
         if min(x2 - x1, y2 - y1) >= MIN_SIDE and face.numel():
@@ -78,7 +79,7 @@ class FaceBlur(nn.Module):
         self.requires_grad_(False).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """[3, frames, height, width] in [0, 1], with every face pixelated."""
+        """Return a copy of `pixels` [3, frames, height, width] in [0, 1], with the detected faces pixelated."""
         pixels = pixels.clone()
         weights = {key: tensor.to(self.device) for key, tensor in self.network.state_dict().items()}
         for frame in pixels.unbind(1):

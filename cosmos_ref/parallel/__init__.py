@@ -1,1 +1,1 @@
-"""How ranks are arranged."""
+"""Running on several ranks: device meshes, FSDP sharding, and context and CFG parallelism."""

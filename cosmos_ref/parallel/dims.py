@@ -15,13 +15,16 @@ log = logging.getLogger(__name__)
 
 
 def _dp_sizes(world_size: int, shard: int, replicate: int) -> tuple[int, int]:
-    """From the flags, where a size of 0 takes the ranks that the other leaves."""
+    """Return (dp_shard, dp_replicate) for `ParallelDims`. A flag of 0 takes the ranks that the other axis leaves."""
     return shard or max(world_size // (replicate or 1), 1), replicate or -1
 
 
 @dataclass
 class ParallelDims:
-    """The two dp axes partition the ranks. cp and cfgp are laid over the same ranks."""
+    """The sizes of the data-parallel (dp), context-parallel (cp) and CFG-parallel (cfgp) axes.
+
+    The two dp axes partition the ranks. cp and cfgp form a second mesh over the same ranks.
+    """
 
     world_size: int
     dp_shard: int = -1
@@ -61,7 +64,7 @@ class ParallelDims:
         cp: int = 0,
         cfgp: int = 0,
     ) -> "ParallelDims":
-        """What every path that does not train uses. It pins inference mode; the preset fills the sizes left at 0."""
+        """Build the sizes for any run that does not train. Inference mode is on, and `preset` fills sizes left at 0."""
         cfgp = cfgp or (min(2, world_size) if preset == "latency" else 1)
         cp = cp or (max(1, min(MAX_CP, world_size // cfgp)) if preset == "latency" else 1)
         return cls(world_size, *_dp_sizes(world_size, dp_shard, dp_replicate), cp, cfgp, enable_inference_mode=True)
@@ -72,11 +75,14 @@ class ParallelDims:
 
     @property
     def dp_enabled(self) -> bool:
-        """Training needs the dp mesh even on one rank, because FSDP carries the mixed-precision policy."""
+        """Whether to build the dp mesh. Training needs it even on one rank, as FSDP applies the mixed precision."""
         return self.dp_shard > 1 or not self.enable_inference_mode
 
     def build_meshes(self, device_type: str) -> "dict[str, DeviceMesh]":
-        """`dp`, and each axis of a built mesh that spans several ranks. Any mesh needs a process group."""
+        """Return the meshes by name: `dp` if it is enabled, and each axis that spans several ranks.
+
+        Building any mesh needs a process group.
+        """
         layouts = []
         if self.cp * self.cfgp > 1:
             layouts.append({"rest": self.world_size // (self.cp * self.cfgp), "cfgp": self.cfgp, "cp": self.cp})

@@ -1,4 +1,4 @@
-"""The processes of a run, and what they tell each other. With one process, nothing here touches torch.distributed."""
+"""Process groups, and messages between ranks. With one process, nothing here calls torch.distributed."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,8 @@ import torch.distributed as dist
 from ..errors import InputError
 from .dims import ParallelDims
 
-# A rank that has finished waits for the slowest. One that dies is noticed by torchrun and by its closed sockets.
+# The timeout of collectives is long, because a rank that has finished waits for the slowest. A rank that dies is
+# still noticed, by torchrun and through its closed sockets.
 PATIENCE = timedelta(days=1)
 Value = TypeVar("Value")
 
@@ -29,7 +30,7 @@ def backend_for(device: torch.device) -> str:
 
 @contextmanager
 def process_group(size: int, device: torch.device) -> Iterator[None]:
-    """Join the other ranks, unless there are none or the caller has."""
+    """Run the block in a process group, and create one unless there is a single rank or the caller already has."""
     if size == 1 or dist.is_initialized():
         yield
         return
@@ -39,11 +40,11 @@ def process_group(size: int, device: torch.device) -> Iterator[None]:
         torch.cuda.set_device(device)
     dist.init_process_group(backend_for(device), timeout=PATIENCE)
     yield
-    dist.destroy_process_group()  # Not after an error: it would wait for ranks that are still at work.
+    dist.destroy_process_group()  # Skipped after an error, as it would wait for ranks that are still working.
 
 
 def gather(value: Value, size: int, group: Any = None) -> list[Value]:
-    """`value` from each of the `size` ranks of `group`."""
+    """All-gather a picklable `value` from each of the `size` ranks of `group`."""
     values = [value] * size
     if size > 1:
         dist.all_gather_object(values, value, group)
@@ -51,7 +52,10 @@ def gather(value: Value, size: int, group: Any = None) -> list[Value]:
 
 
 class Replica:
-    """The cp x cfgp consecutive ranks that work on the same samples. The first decodes, runs guardrails and writes."""
+    """The cp x cfgp consecutive ranks that work on the same samples.
+
+    The first of them is the leader, which decodes, runs the guardrails and writes the outputs.
+    """
 
     def __init__(self, dims: ParallelDims) -> None:
         self.rank = dist.get_rank() if dims.world_size > 1 else 0
@@ -61,12 +65,12 @@ class Replica:
         self._group = dist.new_subgroups(self.size, timeout=PATIENCE, backend="gloo")[0] if self.size > 1 else None
 
     def broadcast(self, value: Value) -> Value:
-        """The first rank's `value`."""
+        """Return the leader's `value` on every rank of the replica."""
         return gather(value, self.size, self._group)[0]
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """If any of its ranks fails in this block, all do. The block must not communicate."""
+        """Raise on every rank of the replica if any of them fails in this block. The block must not communicate."""
         try:
             yield
         except Exception as error:

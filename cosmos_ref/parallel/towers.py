@@ -17,18 +17,23 @@ from ..model.network import Cosmos3
 
 @dataclass(frozen=True)
 class ContextParallel:
-    """Each rank takes a run of the tokens. Around attention, it trades them for all tokens of some of the heads."""
+    """Runs the generation tower with the tokens split across ranks.
+
+    Before attention, an all-to-all swaps a rank's tokens of all heads for all tokens of its share of the heads. A
+    second all-to-all swaps them back.
+    """
 
     model: Cosmos3
     mesh: DeviceMesh
 
-    def _shares(self, x: Tensor) -> Tensor:
-        """[heads, ...] -> [ranks, heads of each, ...]. KV heads are repeated until the ranks divide them."""
+    def _split_heads(self, x: Tensor) -> Tensor:
+        """Reshape [heads, ...] to [ranks, heads per rank, ...], repeating KV heads until they divide evenly."""
         repeats = math.lcm(len(x), self.mesh.size()) // len(x)
         return (x.repeat_interleave(repeats, 0) if repeats > 1 else x).unflatten(0, (self.mesh.size(), -1))
 
     def _all_to_all(self, x: Tensor) -> Tensor:
-        received = torch.empty_like(x := x.contiguous())
+        x = x.contiguous()
+        received = torch.empty_like(x)
         dist.all_to_all_single(received, x, group=self.mesh.get_group())
         return received
 
@@ -37,12 +42,12 @@ class ContextParallel:
         padding = (0, 0, 0, -length % size)
 
         def own_heads(text: TextContext) -> TextContext:
-            return TextContext(*([self._shares(x)[rank] for x in layers] for layers in (text.keys, text.values)))
+            return TextContext(*([self._split_heads(x)[rank] for x in layers] for layers in (text.keys, text.values)))
 
         joint = JointAttention([replace(branch, text=own_heads(branch.text)) for branch in branches])
 
         def attend(layer: int, *qkv: Tensor) -> Tensor:
-            shares = [self._shares(x) for x in qkv]
+            shares = [self._split_heads(x) for x in qkv]
             whole = self._all_to_all(torch.cat(shares, 1)).transpose(0, 1).flatten(1, 2)[:, :length]
             mixed = joint(layer, *whole.split([share.shape[1] for share in shares]))
             return self._all_to_all(F.pad(mixed, padding).unflatten(1, (size, -1)).transpose(0, 1)).flatten(0, 1)
@@ -54,13 +59,17 @@ class ContextParallel:
 
 
 def run_cfg_parallel(forward: Forward, steps: Sequence[Step], mesh: DeviceMesh) -> list[Hidden]:
-    """Rank 0 takes the conditional branches and rank 1 the others. If only one kind is asked for, both run it."""
+    """Run the conditional branches on rank 0 and the unconditional ones on rank 1, and share the results.
+
+    If the steps ask for only one kind of branch, both ranks run it.
+    """
     roles = sorted({role for step in steps for role in step.branches})
     if len(roles) < 2:
         return run_tower(forward, steps, [roles])
     results = run_tower(forward, steps, [[mesh.get_local_rank()]])
     for step, hidden in zip(steps, results, strict=True):
         for role in sorted(step.branches):
-            hidden[role] = hidden[role] if role in hidden else torch.empty_like(step.tokens)
+            if role not in hidden:
+                hidden[role] = torch.empty_like(step.tokens)
             dist.broadcast(hidden[role], group=mesh.get_group(), group_src=role)
     return results

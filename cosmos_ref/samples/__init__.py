@@ -1,1 +1,1 @@
-"""Files and flags to validated samples, and samples to prompts."""
+"""Turns sample files and flags into validated samples, and samples into prompts. A sample is one request."""

@@ -10,9 +10,11 @@ from ..io import MAX_JSON_CHARACTERS, read_text
 
 
 class Domain(NamedTuple):
+    """An embodiment (a kind of robot, vehicle or camera), with its index in the action heads."""
+
     id: int
     width: int | None
-    """Values in one step. None: the action file decides, so only forward dynamics can run."""
+    """The number of values in one step. If None, the action file decides, so only forward dynamics can run."""
 
 
 DOMAINS = {
@@ -53,7 +55,7 @@ _STEPS = TypeAdapter(Annotated[list[Annotated[list[FiniteFloat], FailFast()]], F
 
 
 def read_actions(path: Path, steps: int, width: int | None) -> list[list[float]]:
-    """A JSON array of exactly `steps` rows, each of `width` numbers."""
+    """Read a JSON array of exactly `steps` rows of `width` numbers. With no `width`, the first row sets it."""
     try:
         rows = _STEPS.validate_json(read_text(path, MAX_JSON_CHARACTERS), strict=True)
     except ValidationError as error:

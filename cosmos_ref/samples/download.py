@@ -17,11 +17,12 @@ from .schema import Sample, suffix_of
 MAX_BYTES = 4 << 30
 IDLE_SECONDS, TOTAL_SECONDS = 30, 1800
 WAITS = (1, 4, 16)
-"""Seconds before each further attempt."""
+"""The seconds to wait before each retry."""
 log = logging.getLogger(__name__)
 
 
 def _request(url: str) -> Request:
+    """Build the request. The Hugging Face token goes only to the Hub's own endpoint, and never follows a redirect."""
     from huggingface_hub import constants, get_token
 
     request = Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]"))
@@ -31,6 +32,7 @@ def _request(url: str) -> Request:
 
 
 def _attempt(url: str, path: Path) -> None:
+    """Download `url` to `path` once, within the limits on size and time."""
     deadline = time.monotonic() + TOTAL_SECONDS
     with urlopen(_request(url), timeout=IDLE_SECONDS) as response, path.open("wb") as file:
         promised = response.length or 0
@@ -68,12 +70,12 @@ def fetch(url: str, path: Path) -> None:
 
 
 def local_path(field: str, url: str, folder: Path) -> Path:
-    """Where the download for a sample's `field` goes."""
+    """Return the path in `folder` that the URL in a sample's `field` is downloaded to."""
     return folder.absolute() / f"{field.removesuffix('_path')}{suffix_of(url)}"
 
 
 def with_local_media(sample: Sample, folder: Path) -> Sample:
-    """The sample with each URL that it needs replaced by a file in `folder`."""
+    """Download the URLs that the sample reads into `folder`, and return a copy that names the local files."""
     local = {}
     for field, media in sample.media.items():
         if "://" in media:

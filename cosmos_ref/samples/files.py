@@ -20,13 +20,14 @@ MAX_OUTPUTS = 100_000
 
 @dataclass(frozen=True)
 class Invalid:
-    """A sample that `skip_invalid` passed over."""
+    """An invalid sample that was skipped because of `skip_invalid`."""
 
     name: str
     message: str
 
 
 def _paths(patterns: Sequence[str | Path]) -> list[Path]:
+    """Expand the glob patterns to a sorted list of distinct absolute paths."""
     found = set()
     for pattern in map(os.path.expanduser, map(str, patterns)):
         # Only * is special, so that brackets in a folder's name stay text.
@@ -40,22 +41,23 @@ def _paths(patterns: Sequence[str | Path]) -> list[Path]:
 
 @dataclass(frozen=True)
 class _Source:
-    """One sample as it was written."""
+    """One sample before validation, with the place where it was written."""
 
     fields: dict[str, Any]
     name: str = "sample"
-    """Unless the fields give one."""
+    """The name to use if the fields give none."""
     path: Path | None = None
     line: int = 1
     text: str = ""
-    """The whole file, if the sample is all of it."""
+    """The file's text, for finding a field's line. It is empty for a line of JSONL."""
 
     def place(self, problem: str) -> str:
-        """The file, and the line of the first field that `problem` names."""
+        """Return "file:line" for the first field that `problem` names, or "flags" if there is no file."""
+        if not self.path:
+            return "flags"
         field = next((word for word in re.findall(r"\w+", problem[:200]) if word in self.fields), None)
-        return (
-            f"{self.path}:{line_of(field, self.text) if field and self.text else self.line}" if self.path else "flags"
-        )
+        line = line_of(field, self.text) if field and self.text else self.line
+        return f"{self.path}:{line}"
 
 
 def _sources(path: Path) -> Iterator[_Source]:
@@ -75,8 +77,8 @@ def _sources(path: Path) -> Iterator[_Source]:
         yield _Source(parse(line, f"{path}:{number}"), f"{path.stem}_{index}", path, number)
 
 
-def _layer(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """The fields that are set, with paths made absolute and the prompt files read."""
+def _resolved(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the fields that are not null, with paths made absolute from `folder` and prompt files read."""
     layer = {name: value for name, value in fields.items() if value is not None}
     for name in ("prompt_path", "negative_prompt_file", "defaults_file", *MEDIA_FIELDS):
         if isinstance(layer.get(name), str | Path) and not (name in MEDIA_FIELDS and "://" in str(layer[name])):
@@ -87,36 +89,41 @@ def _layer(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         layer["prompt"] = prompt_in(layer["prompt_path"])
     if isinstance(path := layer.get("negative_prompt_file"), Path):
         del layer["negative_prompt_file"]
-        # A copy of upstream's defaults names its own file, which need not have been copied with it.
-        path = NEGATIVE_PROMPT_FILE if path.name == NEGATIVE_PROMPT_FILE.name and not path.exists() else path
+        # Upstream's defaults name upstream's negative prompt file. If that was not copied with them, use ours.
+        if path.name == NEGATIVE_PROMPT_FILE.name and not path.exists():
+            path = NEGATIVE_PROMPT_FILE
         layer.setdefault("negative_prompt", negative_prompt_in(path))
     return layer
 
 
 def _sample(fields: dict[str, Any]) -> Sample:
+    """Validate `fields`, after filling gaps from their `defaults_file` if they name one."""
     if not isinstance(path := fields.get("defaults_file"), Path):
         return Sample.model_validate(fields)
     del fields["defaults_file"]
-    defaults = _layer(parse(read_text(path), str(path)), path.parent)
-    defaults.pop("model_mode", None)  # As upstream has it, the sample alone decides its mode.
+    defaults = _resolved(parse(read_text(path), str(path)), path.parent)
+    defaults.pop("model_mode", None)  # As in upstream, the sample alone decides its mode.
     return Sample.model_validate(defaults | {"model_mode": mode_of(fields)} | fields)
 
 
 def load_samples(
     patterns: Sequence[str | Path], flags: Mapping[str, Any] | None = None, *, skip_invalid: bool = False
 ) -> tuple[list[Sample], list[Invalid]]:
-    """The samples in these files and globs, sorted. `flags` override their fields, or alone make one sample."""
-    overrides = _layer(flags or {}, Path.cwd())
+    """Load the samples in these files and globs, in path order, and return the valid and the skipped ones.
+
+    `flags` override the fields of every sample. With no files, they make one sample by themselves.
+    """
+    overrides = _resolved(flags or {}, Path.cwd())
     sources: Iterable[_Source] = (source for path in _paths(patterns) for source in _sources(path))
     if not patterns:
         if not overrides.keys() & {"prompt", "vision_path"}:
             raise InputError("give sample files with -i, or a --prompt")
-        moves = overrides.keys() & {"vision_path", "num_frames", "enable_sound"}
-        sources = [_Source({} if moves else {"model_mode": "text2image"})]
+        mode_hints = overrides.keys() & {"vision_path", "num_frames", "enable_sound"}
+        sources = [_Source({} if mode_hints else {"model_mode": "text2image"})]
     samples, invalid, places = [], [], []
     for source in sources:
         try:
-            fields = _layer(source.fields, source.path.parent if source.path else Path.cwd())
+            fields = _resolved(source.fields, source.path.parent if source.path else Path.cwd())
             samples.append(_sample({"name": source.name, **fields, **overrides}))
             name = samples[-1].name
         except (ValidationError, InputError) as error:
@@ -133,7 +140,10 @@ def load_samples(
 
 
 def check_names(places: Iterable[tuple[str, str]]) -> None:
-    """Each sample's name, and where it stands. Names that some file systems take for one count as equal."""
+    """Refuse two samples with the same name. `places` holds each sample's name and where it was written.
+
+    Names that some file systems treat as the same count as equal.
+    """
     seen: dict[str, str] = {}
     for name, place in places:
         if (key := unicodedata.normalize("NFD", name).casefold().rstrip(". ")) in seen:

@@ -15,9 +15,10 @@ from ..errors import InputError
 from .schema import kind_of
 
 MAX_PIXELS, MAX_CLIP_PIXELS = 1 << 26, 1 << 31
-"""In one frame, and in all the frames that are kept."""
+"""The most pixels in one frame, and in all the frames that are kept."""
 MAX_SEEN_FRAMES, MIN_SEEN_FRAMES = 768, 4
-# Playlists and their like are left out, since they would make FFmpeg open other files or hosts.
+"""Bounds on the frames that the reasoner is shown. A shorter video gives fewer than the minimum."""
+# Playlists and similar formats are left out, since they would make FFmpeg open other files or hosts.
 _OPTIONS = {"format_whitelist": "mov,matroska,wav,flac,mp3,ogg,aac"}
 
 
@@ -47,6 +48,7 @@ def _image(path: Path) -> np.ndarray:
 
 @contextmanager
 def _stream(path: Path, kind: str) -> Iterator[Any]:
+    """Open the file's first stream of `kind` ("video" or "audio"), and turn decoding errors into `InputError`."""
     import av
 
     try:
@@ -64,10 +66,11 @@ def _stream(path: Path, kind: str) -> Iterator[Any]:
 
 
 def _decoded(stream: Any, path: Path, kept: int = 1) -> Iterator[Any]:
+    """Yield the stream's frames, after checking that `kept` of them fit within the pixel limits."""
     if (codec := stream.codec_context) is None:
         raise InputError(f"{path} has a video codec that FFmpeg cannot decode")
     _check_size(path, codec.height, codec.width, kept)
-    codec.options = {"max_pixels": str(MAX_PIXELS)}  # Its frames may be larger than its header says.
+    codec.options = {"max_pixels": str(MAX_PIXELS)}  # Frames may be larger than the header says.
     frame = None
     for frame in stream.container.decode(stream):
         yield frame
@@ -76,12 +79,13 @@ def _decoded(stream: Any, path: Path, kept: int = 1) -> Iterator[Any]:
 
 
 def _stacked(frames: Sequence[Any]) -> np.ndarray:
+    """Stack decoded frames as upright RGB, all at the size of the first."""
     size = {"width": frames[0].width, "height": frames[0].height}
     return np.stack([np.rot90(f.to_ndarray(format="rgb24", **size), round(f.rotation / 90)) for f in frames])
 
 
 def read_frames(media: str, count: int = 1, keep: str = "first") -> np.ndarray:
-    """An image, or at most `count` frames from one end of a video."""
+    """Read an image as one frame, or at most `count` frames from the "first" or "last" end of a video."""
     path = Path(media)
     if kind_of(media) == "image":
         return _image(path)[None]
@@ -91,7 +95,7 @@ def read_frames(media: str, count: int = 1, keep: str = "first") -> np.ndarray:
 
 
 def sample_frames(media: str, fps: float) -> tuple[np.ndarray, float]:
-    """An even number of evenly spaced frames, about `fps` a second, and the rate that they really have."""
+    """Return an even number of evenly spaced frames, about `fps` a second, and their actual frame rate."""
     path = Path(media)
     with _stream(path, "video") as stream:
         total, rate = sum(1 for _ in _decoded(stream, path)), float(stream.average_rate or 1)
@@ -105,7 +109,7 @@ def sample_frames(media: str, fps: float) -> tuple[np.ndarray, float]:
 
 
 def read_sound(media: str, rate: int, channels: int, length: int) -> np.ndarray:
-    """float32 [channels, length], cut or padded with silence."""
+    """Read sound as float32 [channels, length] at the sample rate `rate`, cut or padded with silence."""
     import av
 
     path, resampler = Path(media), av.AudioResampler("fltp", rate=rate)

@@ -1,4 +1,4 @@
-"""The texts of the two guidance branches: the user's prompts, with the shape of the output written into them."""
+"""Builds the prompts of the two guidance branches: the user's text plus the output's duration and resolution."""
 
 import json
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ class Canvas:
 
 
 def canvas_of(sample: Sample) -> Canvas:
+    """Return the frame count and size of the sample's output. Action modes and image2image may read the input."""
     if sample.model_mode not in ACTION_MODES and sample.resolution and sample.aspect_ratio:
         return Canvas(sample.num_frames, sizes_of(sample.resolution)[sample.aspect_ratio], sample.aspect_ratio)
     assert sample.vision_path, "the plan fills in the resolution"
@@ -31,7 +32,8 @@ def canvas_of(sample: Sample) -> Canvas:
     return Canvas(sample.action_chunk_size + 1, size, aspect_ratio)
 
 
-def _described(text: str, sample: Sample, canvas: Canvas, inverse: bool = False) -> str:
+def _with_metadata(text: str, sample: Sample, canvas: Canvas, inverse: bool = False) -> str:
+    """Append sentences on the output's duration and resolution to `text`. `inverse` uses the negated templates."""
     duration = sample.inverse_duration_template if inverse else sample.duration_template
     resolution = sample.inverse_resolution_template if inverse else sample.resolution_template
     sentences = [resolution.format(height=canvas.size[0], width=canvas.size[1])]
@@ -58,21 +60,25 @@ def _action_fields(sample: Sample, canvas: Canvas) -> dict:
 
 
 def positive_prompt(sample: Sample, canvas: Canvas) -> str:
+    """Return the conditional branch's text. Action modes and JSON prompts get the metadata as JSON fields."""
     if sample.model_mode in ACTION_MODES and not sample.prompt.strip():
         return ""
     fields = _action_fields(sample, canvas) if sample.model_mode in ACTION_MODES else _json_object(sample.prompt)
     if fields is None:
-        return _described(sample.prompt, sample, canvas)
+        return _with_metadata(sample.prompt, sample, canvas)
     fields |= {"duration": f"{canvas.frames // sample.fps}s", "fps": float(sample.fps)}
     if canvas.frames == 1:
         del fields["duration"], fields["fps"]
     fields["resolution"] = dict(zip("HW", canvas.size, strict=True))
-    return json.dumps(fields | ({"aspect_ratio": canvas.aspect_ratio} if canvas.aspect_ratio else {}))
+    if canvas.aspect_ratio:
+        fields["aspect_ratio"] = canvas.aspect_ratio
+    return json.dumps(fields)
 
 
 def negative_prompt(sample: Sample, canvas: Canvas) -> str:
+    """Return the unconditional branch's text, with the metadata that the sample asks for."""
     plain = sample.negative_metadata_mode == "none" and not sample.negative_prompt_keep_metadata
     if plain or sample.model_mode in ACTION_MODES:
         return sample.negative_prompt
     inverse = sample.negative_metadata_mode == "inverse"
-    return _described(sample.negative_prompt, sample, canvas, inverse).lstrip(".").strip()
+    return _with_metadata(sample.negative_prompt, sample, canvas, inverse).lstrip(".").strip()

@@ -1,4 +1,4 @@
-"""One request, with upstream's field names and defaults."""
+"""The schema of a sample, which is one inference request. Field names and defaults are upstream's."""
 
 import difflib
 import json
@@ -51,14 +51,15 @@ SUFFIXES = {"image": (".png", ".jpg", ".jpeg", ".webp"), "video": (".mp4", ".mov
 NEGATIVE_PROMPT_FILE = Path(__file__).with_name("data") / "neg_prompts.json"
 
 _INTEGER = TypeAdapter(int)
-_TAKES = {  # What `vision_path` may be.
+_INPUT_KINDS = {  # The kinds of input that each mode accepts; see `kind_of`.
     **dict.fromkeys(("text2image", "text2video"), ("text",)),
     **dict.fromkeys(("image2image", "image2video", "audio_image2video"), ("image",)),
     **dict.fromkeys(("video2video", "inverse_dynamics"), ("video",)),
     **dict.fromkeys(("forward_dynamics", "wam"), ("image", "video")),
     "reasoner": ("text", "image", "video"),
 }
-UNSUPPORTED: dict[str, dict[str, Any]] = {  # Upstream's fields, each with the one value that asks for nothing.
+# Upstream's fields for features that are not implemented. Each is accepted only at the value given here, a no-op.
+UNSUPPORTED: dict[str, dict[str, Any]] = {
     "transfer": {
         **dict.fromkeys(("edge", "blur", "depth", "seg", "wsm", "control_guidance_interval")),
         **dict.fromkeys(("show_control_condition", "show_input"), False),
@@ -87,7 +88,10 @@ UNSUPPORTED: dict[str, dict[str, Any]] = {  # Upstream's fields, each with the o
 
 
 def is_folder_name(name: object) -> bool:
-    """Hidden names and those of our own files are out, as tools that compare folders pass over them."""
+    """Return whether `name` can name a sample's output folder.
+
+    Hidden names and the names of the run's own files are refused, as tools that compare folders skip them.
+    """
     taken = ("console.log", "debug.log", "benchmark.json", "previous-result")
     if not isinstance(name, str) or not name.strip(". ") or name.startswith(".") or name.lower() in taken:
         return False
@@ -95,11 +99,12 @@ def is_folder_name(name: object) -> bool:
 
 
 def suffix_of(media: str) -> str:
+    """Return the lower-case file extension of a path or URL."""
     return Path(urlsplit(media).path if "://" in media else media).suffix.lower()
 
 
 def kind_of(vision_path: str | None) -> str:
-    """text, image or video."""
+    """Return "image" or "video" according to the file extension, or "text" if there is no path."""
     if vision_path is None:
         return "text"
     for kind, suffixes in SUFFIXES.items():
@@ -109,12 +114,13 @@ def kind_of(vision_path: str | None) -> str:
 
 
 def mode_of(fields: Mapping[str, Any]) -> Any:
+    """Return the `model_mode` in `fields`, or else the one that `vision_path` and `num_frames` imply."""
     if "model_mode" in fields:
         return fields["model_mode"]
     try:
         source = kind_of(str(fields["vision_path"]) if "vision_path" in fields else None)
     except ValueError:
-        source = "image"  # Validation then names the fault.
+        source = "image"  # Validation reports the bad extension later.
     with suppress(ValidationError):
         if _INTEGER.validate_python(fields.get("num_frames")) == 1:
             return f"{source}2image"
@@ -122,16 +128,18 @@ def mode_of(fields: Mapping[str, Any]) -> Any:
 
 
 def prompt_in(path: Path) -> str:
+    """Read a prompt from a text file."""
     return read_text(path.expanduser(), MAX_JSON_CHARACTERS).strip()
 
 
 def negative_prompt_in(path: Path) -> str:
+    """Read a negative prompt from a text file, or from a JSON file, which is serialised again as one line."""
     return json.dumps(parse(read_text(path), str(path))) if path.suffix.lower() == ".json" else read_text(path).strip()
 
 
 @cache
 def mode_defaults(mode: Mode) -> dict[str, Any]:
-    """Where a mode's defaults differ from those of text2image, which the fields declare."""
+    """Return the defaults in which `mode` differs from text2image, whose defaults the fields of `Sample` declare."""
     clip = {"shift": 10.0, "aspect_ratio": "16,9", "num_frames": 189}
     clip["resolution_template"] = "This video is of {height}x{width} resolution."
     if mode in VIDEO_MODES:
@@ -148,6 +156,8 @@ def mode_defaults(mode: Mode) -> dict[str, Any]:
 
 
 class Sample(BaseModel):
+    """One validated inference request. Fields that are not given take the defaults of its mode."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
     name: str = "sample"
@@ -206,6 +216,7 @@ class Sample(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_fields(cls, given: Any) -> Any:
+        """Drop null fields, fill in the prompt and the mode, and refuse unknown or unsupported fields."""
         if not isinstance(given, dict):
             return given
         fields = {name: value for name, value in given.items() if value is not None}
@@ -214,10 +225,10 @@ class Sample(BaseModel):
         fields["model_mode"] = mode_of(fields)
         if fields["model_mode"] not in get_args(Mode):
             raise ValueError(
-                f"model_mode {fields['model_mode']!r:.60} is not supported; choose from {', '.join(_TAKES)}"
+                f"model_mode {fields['model_mode']!r:.60} is not supported; choose from {', '.join(_INPUT_KINDS)}"
             )
         for name in [name for name in fields if name not in cls.model_fields]:
-            feature = next((feature for feature, idle in UNSUPPORTED.items() if name in idle), None)
+            feature = next((feature for feature, no_ops in UNSUPPORTED.items() if name in no_ops), None)
             if feature is None:
                 raise ValueError(f"{name} is not a supported field{_suggestion(name, cls.model_fields)}")
             if fields.pop(name) != UNSUPPORTED[feature][name]:
@@ -225,11 +236,17 @@ class Sample(BaseModel):
         return fields
 
     def model_post_init(self, _: Any) -> None:
-        """The mode's defaults do not count as set, so that a checkpoint's own can still replace them."""
-        vars(self).update({k: v for k, v in mode_defaults(self.model_mode).items() if k not in self.model_fields_set})
+        """Apply the mode's defaults, and round `num_frames` up to 4n + 1.
+
+        These defaults do not count as set, so that a checkpoint's own defaults can still replace them.
+        """
+        for name, default in mode_defaults(self.model_mode).items():
+            if name not in self.model_fields_set:
+                vars(self)[name] = default  # The model is frozen, so plain assignment would raise.
         vars(self)["num_frames"] += (1 - self.num_frames) % FRAMES_PER_LATENT
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Sample":
+        """Return a copy in which `defaults` fill the fields that were not set explicitly."""
         return Sample.model_validate({**defaults, **{name: getattr(self, name) for name in self.model_fields_set}})
 
     @field_validator("name")
@@ -242,7 +259,7 @@ class Sample(BaseModel):
     @field_validator("extra")
     @classmethod
     def _recordable(cls, extra: dict[str, Any]) -> dict[str, Any]:
-        """Fail now, not when the record is written."""
+        """Convert `extra` to plain JSON values, so that a bad one fails now and not when the record is written."""
         if is_too_deep(extra):
             raise ValueError(f"it is nested more deeply than the limit of {MAX_DEPTH}")
         return json.loads(to_json(extra, inf_nan_mode="null"))
@@ -279,7 +296,8 @@ class Sample(BaseModel):
     @field_validator("domain_name", "view_point")
     @classmethod
     def _listed(cls, name: str, info: Any) -> str:
-        name, known = name.strip().lower(), [*DOMAINS, ""] if info.field_name == "domain_name" else FRAMINGS
+        name = name.strip().lower()
+        known = [*DOMAINS, ""] if info.field_name == "domain_name" else FRAMINGS
         if name not in known:
             raise ValueError(f"{name!r} is not one of {', '.join(filter(None, known))}{_suggestion(name, known)}")
         return name
@@ -296,7 +314,7 @@ class Sample(BaseModel):
 
     @model_validator(mode="after")
     def _has_what_the_mode_needs(self) -> "Sample":
-        mode, takes = self.model_mode, _TAKES[self.model_mode]
+        mode, takes = self.model_mode, _INPUT_KINDS[self.model_mode]
         if kind_of(self.vision_path) not in takes:
             wanted = "no vision_path" if takes == ("text",) else f"a vision_path with one {' or '.join(takes)}"
             raise ValueError(f"{mode} takes {wanted}")
@@ -336,7 +354,11 @@ class Sample(BaseModel):
 
     @property
     def media(self) -> dict[str, str]:
-        """The files that are read. Upstream's samples also name actions in the modes that predict them."""
+        """The media that this sample reads, by field name.
+
+        `action_path` counts only in forward dynamics, though upstream's samples also give it in the modes that predict
+        actions.
+        """
         unread = None if self.model_mode == "forward_dynamics" else "action_path"
         return {name: getattr(self, name) for name in MEDIA_FIELDS if getattr(self, name) and name != unread}
 

@@ -19,18 +19,19 @@ _LANDSCAPES = {  # At 1:1, 4:3 and 16:9. The first tier is for the embedded chec
 
 
 def sizes_of(tier: str) -> dict[str, Size]:
+    """Return the output size for each aspect ratio of a resolution tier."""
     square, wide, wider = _LANDSCAPES[tier]
     return {"1,1": square, "4,3": wide, "3,4": wide[::-1], "16,9": wider, "9,16": wider[::-1]}
 
 
 def action_canvas(tier: str, source: Size) -> tuple[str, Size]:
-    """The tier's aspect ratio and size whose shape is nearest the source's."""
+    """Return the tier's aspect ratio and size whose shape is nearest to that of `source`."""
     canvases = sizes_of(tier) | ({"2,3": (768, 512)} if tier == "480" else {})
     return min(canvases.items(), key=lambda item: abs(item[1][0] / item[1][1] - source[0] / source[1]))
 
 
 def edit_size(source: Size) -> Size:
-    """For image2image with no size given."""
+    """Return image2image's default size: `source` scaled to a long side of 512, rounded down to multiples of 32."""
     scale = EDIT_SIDE / max(source)
     height, width = (max(int(side * scale) // EDIT_MULTIPLE, 1) * EDIT_MULTIPLE for side in source)
     return height, width

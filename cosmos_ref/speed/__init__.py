@@ -1,1 +1,1 @@
-"""Speed for native arithmetic, applied to modules that are already built. The model's own code knows nothing of it."""
+"""Speed-ups for native arithmetic. They are applied to built modules, so the model's code does not depend on them."""

@@ -1,4 +1,7 @@
-"""By default, glibc hands each freed activation back to the system, and the next one faults its pages in again."""
+"""Tunes glibc's allocator to reuse freed activations.
+
+By default, glibc returns each freed activation to the system, and the next one page-faults its memory in again.
+"""
 
 import ctypes
 import platform

@@ -1,4 +1,4 @@
-"""Attention for CPUs on which oneDNN's products are over twice as fast as those inside torch's fused kernel."""
+"""Attention for CPUs on which oneDNN's matmuls are over twice as fast as those inside torch's fused kernel."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,24 +13,28 @@ from ..model.attention import Branch, attention
 from .layers import applies, has_bfloat16_instructions
 
 MIN_SCORES = 1 << 15
-"""For each head. Below it, the calls cost more than they save."""
+"""With fewer attention scores per head than this, the extra calls cost more than they save."""
 _BLOCK = 1 << 21
-"""Scores held at a time."""
+"""The number of attention scores to aim for in one block."""
 
 
 @cache
 def _pays() -> bool:
-    """With AMX, the fused kernel calls oneDNN itself."""
-    able = cpu_features()
-    return has_bfloat16_instructions() and bool(able.get("avx512_bf16")) and not able.get("amx_bf16")
+    """Return whether `in_blocks` beats the fused kernel on this CPU. With AMX, that kernel calls oneDNN itself."""
+    features = cpu_features()
+    return has_bfloat16_instructions() and bool(features.get("avx512_bf16")) and not features.get("amx_bf16")
 
 
 def in_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """As exact as the fused kernel: float32 scores and softmax, then bfloat16 weights summed in float32."""
+    """Compute attention a block of queries at a time, or call the fused kernel where that is faster.
+
+    The precision is that of the fused kernel: float32 scores and softmax, then bfloat16 weights summed in float32.
+    """
     if q.shape[1] * k.shape[1] < MIN_SCORES or not (applies(q, k) and _pays()):
         return attention(q, k, v)
     out, rows = q.new_empty(q.shape), min(max(_BLOCK // k.shape[1], 128), 512)
-    groups = (x.reshape(len(k), -1, q.shape[2]) for x in (q, out))  # Heads that share keys act as more tokens.
+    # Query heads that share a KV head are treated as one head with more tokens.
+    groups = (x.reshape(len(k), -1, q.shape[2]) for x in (q, out))
     for queries, mixed, keys, values in zip(*groups, k, v, strict=True):
         keys, values = keys.float() * q.shape[2] ** -0.5, values.contiguous()
         for block, part in zip(queries.float().split(rows), mixed.split(rows), strict=True):
@@ -40,6 +44,8 @@ def in_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def with_faster_attention(forward: Forward) -> Forward:
+    """Wrap `forward` so that every branch uses `in_blocks` as its attention kernel."""
+
     def call(tokens: Tensor, branches: Sequence[Branch]) -> Tensor:
         return forward(tokens, [replace(branch, kernel=in_blocks) for branch in branches])
 

@@ -1,4 +1,4 @@
-"""The two hot loops under `torch.compile`, each as one graph with no host work inside, so that CUDA can replay it."""
+"""Compiles the denoising forward and the decode step, each as one graph with no host work, so CUDA can replay it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,11 +14,15 @@ from ..model.network import Cosmos3
 from ..model.rope import Rope
 
 _MAX_GRAPHS = 256
-_SLOT_GRAIN = 256
+_CAPACITY_MULTIPLE = 256
+"""The cache's capacity is rounded up to a multiple of this, so that similar lengths share a graph."""
 
 
 def _compile(function: Callable[..., Tensor], dynamic: bool, cuda_graphs: bool) -> Callable[..., Tensor]:
-    """Sizes are symbolic from the first call or never, and no timing chooses between kernels that round differently."""
+    """Compile `function` as one deterministic graph.
+
+    Sizes are symbolic from the first call or never, and no autotuning chooses between kernels that round differently.
+    """
     options: Any = {"triton.cudagraphs": cuda_graphs, "deterministic": True, "emulate_precision_casts": True}
     compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, options=options)
 
@@ -32,40 +36,45 @@ def _compile(function: Callable[..., Tensor], dynamic: bool, cuda_graphs: bool) 
 
 @dataclass(frozen=True)
 class _Slots:
-    """A batch's keys and values at fixed addresses: for each layer, [sequences, heads, capacity, head_dim]."""
+    """A batch's KV cache at fixed addresses: for each layer, [sequences, heads, capacity, head_dim]."""
 
     keys: list[Tensor]
     values: list[Tensor]
 
     def step(self, model: Cosmos3, ids: Tensor, places: Tensor, rope: Rope) -> Tensor:
-        """The logits that follow one more token of each sequence, which is stored at its index in `places`."""
+        """Decode one token per sequence and return the next logits. `places` holds each token's index in the cache."""
         slots = torch.arange(len(ids), device=ids.device)
         seen = (torch.arange(self.keys[0].shape[2], device=ids.device) <= places[:, None])[:, None, None]
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.keys[layer], self.values[layer]
             keys[slots, :, places], values[slots, :, places] = rope.rotate(k).transpose(0, 1), v.transpose(0, 1)
-            groups = rope.rotate(q).transpose(0, 1).unflatten(1, (len(k), -1))  # Heads that share keys act as tokens.
+            # Query heads that share a KV head are treated as tokens of one head.
+            groups = rope.rotate(q).transpose(0, 1).unflatten(1, (len(k), -1))
             return F.scaled_dot_product_attention(groups, keys, values, seen).flatten(1, 2).transpose(0, 1)
 
         return model.lm_head(model.reasoner(model.embed_tokens(ids), attend))
 
 
 class Compiled:
+    """Compiled replacements for the model's `forward` and for the reasoner's decode step."""
+
     def __init__(self, model: Cosmos3, cuda_graphs: bool) -> None:
         self._model, self._slots = model, _Slots([], [])
         self._step = _compile(_Slots.step, False, cuda_graphs)
         self.forward: Callable[[Tensor, Sequence[Branch]], Tensor] = _compile(model.forward, True, cuda_graphs)
         self._batch: dict[KVCache, Tensor] = {}
-        """Each sequence of the current batch, with its latest token. One that has finished keeps its slot."""
+        """The latest token of each sequence in the current batch. A finished sequence keeps its slot."""
 
-    def _admit(self, caches: Sequence[KVCache]) -> None:
-        """Move the prompts' keys and values into slots. Those of the last batch are reused if they have the size."""
+    def _start_batch(self, caches: Sequence[KVCache]) -> None:
+        """Move the prefilled keys and values into slots, reusing the last batch's slots if their shape is the same."""
         like, _ = caches[0].layers[0]
-        capacity = -(-max(cache.capacity for cache in caches) // _SLOT_GRAIN) * _SLOT_GRAIN
+        capacity = -(-max(cache.capacity for cache in caches) // _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE
         shape, layers = (len(caches), len(like), capacity, like.shape[2]), range(len(caches[0].layers))
         if not self._slots.keys or self._slots.keys[0].shape != shape:
-            self._slots = _Slots(*([like.new_empty(shape) for _ in layers] for _ in "kv"))
+            self._slots = _Slots(
+                keys=[like.new_empty(shape) for _ in layers], values=[like.new_empty(shape) for _ in layers]
+            )
         for layer in layers:
             stored = [cache.layers.pop(layer) for cache in caches]
             for which, slots in enumerate((self._slots.keys[layer], self._slots.values[layer])):
@@ -74,10 +83,10 @@ class Compiled:
                     slot[:, : cache.filled] = pair[which][:, : cache.filled]
 
     def next_logits(self, asks: Sequence[tuple[Tensor, KVCache]]) -> Sequence[Tensor]:
-        """What `reasoner.decode_step` does."""
+        """Return the next logits for each (token, KV cache) pair, as `reasoner.decode_step` does."""
         if asks[0][1] not in self._batch:
             self._batch = {}
-            self._admit([cache for _, cache in asks])
+            self._start_batch([cache for _, cache in asks])
         for token, cache in asks:
             self._batch[cache] = token
             cache.advance(1)

@@ -1,4 +1,4 @@
-"""A bfloat16 product for a few rows on CPU, which reads its weights as fast as memory delivers them."""
+"""A CPU bfloat16 matmul for inputs with few rows, which reads the weights as fast as memory delivers them."""
 
 from collections.abc import Callable
 from functools import cache
@@ -11,25 +11,30 @@ Four = tuple[np.float32, np.float32, np.float32, np.float32]
 
 
 def fits(weight: Tensor) -> bool:
-    """Below a million weights, compiling the kernel would take longer than it saves."""
+    """Return whether the kernel can take `weight`, and whether that is worthwhile.
+
+    The kernel reads pairs of bfloat16 values as 32-bit words, and computes four outputs at once. Below a million
+    weights, compiling it would take longer than it saves.
+    """
     outputs, inputs = weight.shape
-    is_in_words = weight.is_contiguous() and not (inputs % 2 or weight.storage_offset() % 2)
-    return outputs * inputs >= 1 << 20 and not outputs % 4 and is_in_words
+    is_word_aligned = weight.is_contiguous() and not (inputs % 2 or weight.storage_offset() % 2)
+    return outputs * inputs >= 1 << 20 and not outputs % 4 and is_word_aligned
 
 
 @cache
 def _kernel(height: int) -> Callable[[np.ndarray, np.ndarray, int], np.ndarray]:
-    """Its inner loop holds the sums of four outputs for `height` rows, 1 or 2, in registers."""
+    """Build the numba kernel. Its inner loop keeps four output sums in registers for each of `height` (1 or 2) rows."""
     threads = torch.get_num_threads()
     import numba
 
-    most = numba.get_num_threads()  # This starts its pool, which resets the OpenMP thread count that torch shares.
+    # This starts numba's thread pool, which resets the OpenMP thread count that torch shares.
+    max_threads = numba.get_num_threads()
     torch.set_num_threads(threads)
     any_order = {"reassoc", "contract"}
 
     @numba.njit(fastmath=any_order)
     def halves(pair: np.uint32) -> tuple[np.float32, np.float32]:
-        """A word holds two bfloat16s, and each is the upper half of a float32."""
+        """Unpack a word's two bfloat16 values. Each is the upper half of a float32."""
         return np.uint32(pair << 16).view(np.float32), np.uint32(pair & 0xFFFF0000).view(np.float32)
 
     @numba.njit(fastmath=any_order)
@@ -51,7 +56,7 @@ def _kernel(height: int) -> Callable[[np.ndarray, np.ndarray, int], np.ndarray]:
                 evens[row, k], odds[row, k] = halves(x[min(row, len(x) - 1), k])
         out = np.empty((rows, len(pairs)), np.float32)
         quarter = len(pairs) // 4  # Four distant rows at once keep four streams of reads in flight.
-        numba.set_num_threads(min(threads, most))
+        numba.set_num_threads(min(threads, max_threads))
         for i in numba.prange(quarter):
             w0, w1, w2, w3 = pairs[i], pairs[i + quarter], pairs[i + 2 * quarter], pairs[i + 3 * quarter]
             for row in range(0, rows, height):
@@ -70,7 +75,7 @@ def _kernel(height: int) -> Callable[[np.ndarray, np.ndarray, int], np.ndarray]:
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` in float32."""
+    """Return `x @ weight.T` in float32, for bfloat16 operands."""
     if x.shape[1:] != weight.shape[1:]:  # The kernel checks no bounds.
         raise ValueError(f"cannot apply a weight of shape {[*weight.shape]} to {[*x.shape]}")
     words = x.clone(memory_format=torch.contiguous_format).view(torch.uint32).numpy(), weight.view(torch.uint32).numpy()

@@ -12,20 +12,23 @@ from .. import _compat
 from . import few_rows
 
 _BLOCK = 1 << 22
-"""Weights widened at a time. As float32 they stay in the last-level cache."""
+"""The number of weights to upcast at a time. As float32, this many stay in the last-level cache."""
 _SWAPPED_ROWS = (*range(9, 17), 32, 48, 64)
-"""oneDNN repacks the right-hand operand on every call. For these few rows, it pays to put them there."""
+"""Row counts at which it is faster to make the input the right-hand operand, which oneDNN repacks on every call."""
 
 
 @cache
 def has_bfloat16_instructions() -> bool:
-    """Without them, torch's bfloat16 products run at a small part of its float32 speed."""
-    able = _compat.cpu_features()
-    return torch.backends.mkldnn.is_available() and any(map(able.get, ("avx512_bf16", "amx_bf16", "bf16")))
+    """Return whether the CPU computes in bfloat16. If not, torch's bfloat16 matmuls are far slower than float32."""
+    features = _compat.cpu_features()
+    return torch.backends.mkldnn.is_available() and any(map(features.get, ("avx512_bf16", "amx_bf16", "bf16")))
 
 
 def applies(x: Tensor, weight: Tensor) -> bool:
-    """Asked at each call, since a user may move, cast or train a loaded model."""
+    """Return whether the faster paths apply: bfloat16 on CPU, with no gradients and native arithmetic.
+
+    This is checked at each call, since a user may move, cast or train a loaded model.
+    """
     is_bfloat16 = x.dtype is torch.bfloat16 and weight.dtype is torch.bfloat16
     return x.is_cpu and is_bfloat16 and not (x.requires_grad or weight.requires_grad or is_portable())
 
@@ -35,11 +38,12 @@ def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    widens = not has_bfloat16_instructions()
-    if x.shape[0] <= (16 if widens else 8) and few_rows.fits(weight):
+    """Compute a bfloat16 linear layer in the way that is fastest for this CPU and this number of rows."""
+    upcasts = not has_bfloat16_instructions()
+    if x.shape[0] <= (16 if upcasts else 8) and few_rows.fits(weight):
         y = few_rows.product(x, weight)
         return (y if bias is None else y + bias).bfloat16()
-    if not widens:
+    if not upcasts:
         swaps = bias is None and len(x) in _SWAPPED_ROWS and few_rows.fits(weight)
         return F.linear(weight, x).T.contiguous() if swaps else F.linear(x, weight, bias)
     step, rows, out = max(_BLOCK // weight.shape[1], 1), x.float(), _allocate(x, weight, bias)
@@ -51,7 +55,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-# As an op, it is one step to the compiler, and its reads are seen by a memory audit.
+# As a custom op, `_linear` is a single node to torch.compile, and a memory audit sees which weights it reads.
 _LIBRARY = torch.library.Library("cosmos_ref", "DEF")
 _LIBRARY.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
 _LIBRARY.impl("linear", _linear, "CPU")
@@ -59,14 +63,16 @@ _LIBRARY.impl("linear", _allocate, "Meta")
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` that uses the faster op on 2D inputs where `applies` allows it."""
+
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        is_ours = x.ndim == 2 and applies(x, weight)
-        return (torch.ops.cosmos_ref.linear.default if is_ours else F.linear)(x, weight, self.bias)
+        uses_faster_op = x.ndim == 2 and applies(x, weight)
+        return (torch.ops.cosmos_ref.linear.default if uses_faster_op else F.linear)(x, weight, self.bias)
 
 
-def _arranged(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """In the layout and the type that this processor convolves fastest."""
+def _conv_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Convert a convolution's operands to the memory format and dtype that this CPU convolves fastest."""
     if not applies(x, weight):
         return x, weight, bias
     dtype = torch.bfloat16 if has_bfloat16_instructions() else torch.float32
@@ -76,14 +82,18 @@ def _arranged(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, T
 
 
 class Conv2d(nn.Conv2d):
+    """An `nn.Conv2d` that runs channels-last where `applies` allows it, and in float32 if the CPU lacks bfloat16."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return _compat.conv_forward(self, *_arranged(x, self.weight, self.bias)).to(x.dtype)
+        return _compat.conv_forward(self, *_conv_operands(x, self.weight, self.bias)).to(x.dtype)
 
 
 @cache
-def _without_zeros(causal: type) -> type:
+def _faster_causal_conv(causal: type) -> type:
+    """Return a faster subclass of `causal`, the class of the Wan VAE's causal convolution."""
+
     class CausalConv3d(causal):  # type: ignore[valid-type, misc]
-        """The Wan VAE's convolution, doing no work on the zeros that stand before a clip's first frame."""
+        """The Wan VAE's convolution. For one output frame, it skips the zero padding before the clip's start."""
 
         def forward(self, x: Tensor, cache_x: Tensor | None = None) -> Tensor:
             if x.dtype is not torch.bfloat16 or is_portable():
@@ -95,7 +105,7 @@ def _without_zeros(causal: type) -> type:
                 weight = weight[:, :, zeros:]
             elif zeros:
                 x = F.pad(x, (0, 0, 0, 0, zeros, 0))
-            return F.conv3d(*_arranged(x, weight, self.bias), self.stride, (0, top, left)).to(x.dtype)
+            return F.conv3d(*_conv_operands(x, weight, self.bias), self.stride, (0, top, left)).to(x.dtype)
 
     return CausalConv3d
 
@@ -104,7 +114,7 @@ _FASTER: dict[type, type] = {nn.Linear: Linear, nn.Conv2d: Conv2d}
 
 
 def accelerate(root: nn.Module) -> None:
-    """Give each layer its faster form. In float32 or portable arithmetic, that does just what the plain one does."""
+    """Switch each layer to its faster class, in place. Results in float32 or portable arithmetic do not change."""
     for module in root.modules():
         kind: type = type(module)
-        module.__class__ = _without_zeros(kind) if _compat.is_wan_causal_conv(kind) else _FASTER.get(kind, kind)
+        module.__class__ = _faster_causal_conv(kind) if _compat.is_wan_causal_conv(kind) else _FASTER.get(kind, kind)

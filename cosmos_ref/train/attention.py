@@ -1,4 +1,4 @@
-"""The attention of inference, for many sequences in one call. Only attention sees padding; the towers do not."""
+"""The same attention as in inference, batched over many sequences. Only attention sees padding; the towers do not."""
 
 from collections.abc import Sequence
 
@@ -10,20 +10,24 @@ from ..model.rope import Rope
 
 
 class TextAttention:
-    """Causal within each text. It keeps the keys and values for the generation tower, as [texts, heads, longest, _]."""
+    """Causal attention within each of several concatenated texts.
+
+    It keeps each layer's keys and values for the generation tower, as [texts, heads, longest text, head_dim].
+    """
 
     def __init__(self, lengths: Sequence[int], rope: Rope, key_norms: nn.ModuleList | None) -> None:
         counts = torch.tensor(lengths, device=rope.cos.device)[:, None]
         columns = torch.arange(max(lengths), device=counts.device)
-        self.real = columns < counts
-        self._padded = (counts.cumsum(0) - counts + columns * self.real).flatten()
-        self._unpadded = self.real.flatten().nonzero()[:, 0]
+        self.real = columns < counts  # [texts, longest text]; False at padding.
+        self._pad_index = (counts.cumsum(0) - counts + columns * self.real).flatten()
+        self._unpad_index = self.real.flatten().nonzero()[:, 0]
         self._rope, self._key_norms = rope, key_norms
         self.keys: list[Tensor] = []
         self.values: list[Tensor] = []
 
     def _pad(self, x: Tensor) -> Tensor:
-        return x.transpose(0, 1).index_select(0, self._padded).unflatten(0, self.real.shape).transpose(1, 2)
+        """Turn [heads, all tokens, head_dim] into [texts, heads, longest text, head_dim]."""
+        return x.transpose(0, 1).index_select(0, self._pad_index).unflatten(0, self.real.shape).transpose(1, 2)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         rotate = self._rope.rotate
@@ -31,14 +35,14 @@ class TextAttention:
         self.keys.append(keys if self._key_norms is None else self._pad(rotate(self._key_norms[layer](k))))
         self.values.append(values)
         mixed = F.scaled_dot_product_attention(self._pad(rotate(q)), keys, values, is_causal=True, enable_gqa=True)
-        return mixed.transpose(1, 2).flatten(0, 1).index_select(0, self._unpadded).transpose(0, 1)
+        return mixed.transpose(1, 2).flatten(0, 1).index_select(0, self._unpad_index).transpose(0, 1)
 
 
 class FlowAttention:
-    """Each example attends to its prompt and to itself. A flow's shape is (prompts, examples, tokens)."""
+    """Attention in which each example sees its own prompt and its own tokens."""
 
     def __init__(self, text: TextAttention, shapes: Sequence[tuple[int, ...]], rope: Rope) -> None:
-        """The flows' prompts are the first of the texts, in order."""
+        """`shapes` holds each flow's (prompts, examples, tokens). The flows' prompts come first in `text`, in order."""
         self._text, self._shapes, self._rope = text, shapes, rope
         self._sizes = [prompts * examples * tokens for prompts, examples, tokens in shapes]
         self._prompts: list[tuple[slice, slice, slice]] = []

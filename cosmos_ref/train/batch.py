@@ -1,4 +1,4 @@
-"""What one training step learns from."""
+"""The data of one training step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class Stream:
     clean: Tensor
     noise: Tensor
     noisy: Tensor
-    """bool [tokens]. The other tokens are given as they are."""
+    """A bool mask [tokens] of the tokens to noise. The others stay clean, as conditioning."""
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,15 @@ class Flow:
 
     name: str
     weight: float
-    """Of its loss."""
+    """The weight of this flow's loss."""
     prompts: list[list[int]]
     positions: Tensor
-    """[prompts, tokens, 3], vision first."""
+    """The RoPE positions, as [prompts, tokens, 3], with the vision tokens first."""
     sigma: Tensor
-    """[prompts, examples]."""
+    """The noise level of each example, as [prompts, examples]."""
     vision: Stream
     action: Stream | None = None
-    """At its raw width."""
+    """The actions at the embodiment's own width, before padding to the model's `action_dim`."""
     domain: int = 0
 
 
@@ -41,13 +41,15 @@ class Dialogue:
     ids: list[int]
     reply_start: int
     positions: Tensor
-    """[tokens, 3]."""
+    """The RoPE positions, as [tokens, 3]."""
     media_rows: Sequence[int] = ()
     media: Sequence[Tensor] = ()
-    """The vision encoder's outputs: what replaces those rows' embeddings, then what is added after the first layers."""
+    """The vision encoder's outputs: embeddings for `media_rows`, then deepstack features for the first layers."""
 
 
 @dataclass(frozen=True)
 class Batch:
+    """One rank's examples for a step: flows for the generation tower, and dialogues for the reasoner."""
+
     flows: list[Flow]
     dialogues: list[Dialogue]

@@ -1,4 +1,4 @@
-"""What is said about a scene: prompts in the many ways that people type them, and questions with their replies."""
+"""Generates text about a scene: prompts in the many ways that people type them, and questions with their replies."""
 
 from string import ascii_lowercase
 
@@ -43,7 +43,7 @@ _NO_MEDIA = "show me a picture of a shape"
 
 
 def phrases() -> list[str]:
-    """Texts that hold every word that is used."""
+    """Return texts that together contain every known word, for building the tokenizer's vocabulary."""
     groups = (
         *_NAMES.values(),
         *_WAYS.values(),
@@ -58,7 +58,7 @@ def phrases() -> list[str]:
 
 
 def _joined(random: RandomState, words: list[str]) -> str:
-    """Some texts get a made-up word, so that the model learns to pass over words that it does not know."""
+    """Join the words, and sometimes insert a made-up one, so that the model learns to ignore unknown words."""
     if random.rand() < 0.15:
         unknown = "".join(choose(random, [*ascii_lowercase]) for _ in range(random.randint(2, 9)))
         words.insert(random.randint(len(words) + 1), unknown)
@@ -66,7 +66,7 @@ def _joined(random: RandomState, words: list[str]) -> str:
 
 
 def prompt(random: RandomState, scene: Scene, moving: bool, vague: float) -> str:
-    """`vague` is the chance that the colour is left out, and likewise the shape."""
+    """Return a random prompt for `scene`. `vague` is the chance of leaving out the colour, and likewise the shape."""
 
     def sometimes(chance: float, options: tuple[str, ...], otherwise: str = "") -> str:
         return choose(random, options) if random.rand() < chance else otherwise
@@ -80,10 +80,15 @@ def prompt(random: RandomState, scene: Scene, moving: bool, vague: float) -> str
 
 
 def exchange(random: RandomState, scene: Scene | None, moving: bool) -> tuple[str, str]:
-    """A question and its reply. `scene` is None when nothing is shown."""
-    topic = choose(random, ["all", "all", "all", "colour", "shape", *["direction"] * (3 * moving)])
+    """Return a random question about `scene` and its reply. `scene` is None when no image or video is shown."""
+    topics = ["all", "all", "all", "colour", "shape"]  # Repeats make a topic likelier.
+    if moving:
+        topics += ["direction"] * 3
+    topic = choose(random, topics)
     question = choose(random, _QUESTIONS[topic])
-    question = _joined(random, (question[:-1] if random.rand() < 0.3 else question).split())
+    if random.rand() < 0.3:
+        question = question[:-1]  # Drop the closing punctuation.
+    question = _joined(random, question.split())
     if scene is None:
         return question, _NO_MEDIA
     whole = f"a {scene.colour} {scene.shape}" + (f" moving {scene.direction}" if moving else "")

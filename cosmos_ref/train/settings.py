@@ -1,4 +1,4 @@
-"""How a training run is set up."""
+"""The settings of a training run. Each field is also a flag of `cosmos-ref train`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeI
 from ..checkpoint.source import DEFAULT
 
 MAY_CHANGE = frozenset(("device", "dp_shard_size", "dp_replicate_size", "save_every", "log_every", "stop_after"))
-"""What a resumed run may set differently."""
+"""The settings that may change when a run is resumed."""
 
 
 class TrainSettings(BaseModel):

@@ -39,15 +39,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Trained:
+    """The result of `train`."""
+
     checkpoint: Path
-    """The last `checkpoints/iter_N`."""
+    """The last `checkpoints/iter_N` folder."""
     losses: list[dict[str, float]]
-    """This rank's, for each step of this call."""
+    """This rank's losses by name, for each step of this call."""
 
 
 @contextmanager
 def training_group(size: int, device: torch.device) -> Iterator[None]:
-    """The training mesh needs a process group even on one rank, which then makes its own, with no rendezvous."""
+    """Run the block in a process group. The training mesh needs one even on a single rank, which skips rendezvous."""
     if size > 1 or dist.is_initialized():
         with process_group(size, device):
             yield
@@ -62,7 +64,7 @@ def training_group(size: int, device: torch.device) -> Iterator[None]:
 def load_data(
     checkpoint: Checkpoint, settings: TrainSettings, device: torch.device
 ) -> tuple[WorldData, dict[str, str]]:
-    """Also returns the digests of the two frozen modules."""
+    """Load the frozen VAE and vision encoder. Return the source of batches, and the digests of those two modules."""
     prompter = Prompter(checkpoint)
     tokenizer, processor = prompter.tokenizer, prompter.processor
     vae, encoder = match_vae(checkpoint, "float32"), match_encoder(checkpoint, "float32")
@@ -72,13 +74,14 @@ def load_data(
 
 
 class Trainer:
-    """Needs a process group. Each rank draws its own batch, and the gradients are averaged."""
+    """Trains the network under FSDP2, inside a process group. Each rank draws its own batch; gradients are averaged."""
 
     def __init__(self, net: Cosmos3, settings: TrainSettings, dims: ParallelDims) -> None:
         self.settings, self.objective = settings, Objective(net.requires_grad_())
         mesh = dims.build_meshes(net.embed_tokens.weight.device.type)["dp"]
         policy = MixedPrecisionPolicy(DTYPES[settings.dtype], torch.float32, cast_forward_inputs=False)
-        mesh = mesh if dims.dp_replicate > 1 else mesh["dp_shard"]
+        if dims.dp_replicate <= 1:
+            mesh = mesh["dp_shard"]
         for layer in (*net.reasoner.layers, *net.generator.layers):
             fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=dims.dp_shard > 1)
         fully_shard(self.objective, mesh=mesh, mp_policy=policy)
@@ -89,9 +92,11 @@ class Trainer:
 
     @property
     def done(self) -> int:
+        """The number of completed steps."""
         return int(self._done)
 
     def state(self) -> store.State:
+        """Return the tensors that a checkpoint holds. They are not copies, so `store.load` can fill them."""
         return {
             "model": {name: p.detach() for name, p in self._weights.items()} | self._ema,
             "optim": self._optimizers.state(),
@@ -100,6 +105,7 @@ class Trainer:
         }
 
     def step(self, data: WorldData) -> dict[str, float]:
+        """Train on one batch, update the EMA, and return this rank's losses by name."""
         settings, step = self.settings, self.done
         losses = self.objective(data.batch(step, dist.get_rank()))
         stage("losses", losses)
@@ -116,6 +122,7 @@ class Trainer:
 
 
 def _report(step: int, steps: int, losses: list[dict[str, float]]) -> None:
+    """Log the mean of each loss over `losses`."""
     by_name = defaultdict(list)
     for each in losses:
         for name, loss in each.items():

@@ -19,21 +19,24 @@ STRIDE = 2.5
 
 @dataclass(frozen=True)
 class Scene:
+    """One shape and its motion over a clip."""
+
     colour: str
     shape: str
     radius: float
     start: tuple[float, float]
-    """(x, y) in pixels, from the top left."""
+    """The shape's centre in the first frame, as (x, y) in pixels from the top left."""
     actions: np.ndarray
-    """[frames - 1, 2], from -1 to 1."""
+    """The (x, y) move after each frame, as [frames - 1, 2] with values from -1 to 1."""
     direction: str | None = None
-    """None if the shape wanders."""
+    """A key of `DIRECTIONS`, or None if the shape wanders."""
 
     def path(self) -> np.ndarray:
+        """Return the shape's centre in each frame, as [frames, 2]."""
         return _offsets(self.actions) + self.start
 
     def render(self) -> np.ndarray:
-        """uint8 [3, frames, SIZE, SIZE]. Edges are smoothed over one pixel."""
+        """Draw the clip as uint8 [3, frames, SIZE, SIZE]. Edges are smoothed over one pixel."""
         x, y = ((np.arange(SIZE) + 0.5 - centre[:, None]).astype(np.float32) for centre in self.path().T)
         cover = np.clip(0.5 - _distance(self.shape, x[:, None, :], y[:, :, None], self.radius), 0, 1)
         ink, paper = (np.array(rgb, np.float32).reshape(3, 1, 1, 1) for rgb in (COLOURS[self.colour], GREY))
@@ -45,7 +48,7 @@ def _offsets(actions: np.ndarray) -> np.ndarray:
 
 
 def _distance(shape: str, x: np.ndarray, y: np.ndarray, radius: float) -> np.ndarray:
-    """How far outside the outline a point is. Each shape fits in a square of twice the radius."""
+    """Return each point's signed distance outside the outline. Each shape fits in a square of twice the radius."""
     if shape == "circle":
         return np.sqrt(x * x + y * y) - radius
     if shape == "square":
@@ -58,7 +61,7 @@ def choose(random: RandomState, options: Collection[str]) -> str:
 
 
 def random_scene(random: RandomState, wanders: bool = False, direction: str | None = None) -> Scene:
-    """The shape stays in view. It goes straight along an axis, or wanders: any heading, and one turn."""
+    """Draw a scene whose shape stays in view. It moves along an axis, or `wanders` on any heading with one turn."""
     steps = FRAMES - 1
     if wanders:
         turn, direction = random.randint(2, steps + 1), None
@@ -72,7 +75,7 @@ def random_scene(random: RandomState, wanders: bool = False, direction: str | No
 
 
 def grid_scene(random: RandomState, direction: str) -> Scene:
-    """A shape of one size that goes two cells along a 5x5 grid. So few scenes can be learnt in minutes."""
+    """Draw a scene whose fixed-size shape moves two cells on a 5x5 grid. These are few enough to learn in minutes."""
     heading = np.array(DIRECTIONS[direction])
     x, y = 16 + 8 * random.randint(np.maximum(-2 * heading, 0), 5 - np.maximum(2 * heading, 0))
     actions = np.tile(heading * (2 / STRIDE), (FRAMES - 1, 1))
@@ -80,5 +83,5 @@ def grid_scene(random: RandomState, direction: str) -> Scene:
 
 
 def as_pixels(clips: list[np.ndarray]) -> Tensor:
-    """Rendered clips as one float32 batch from -1 to 1."""
+    """Stack rendered clips into one float32 batch with values from -1 to 1."""
     return torch.from_numpy(np.stack(clips).astype(np.float32) / np.float32(127.5) - 1)

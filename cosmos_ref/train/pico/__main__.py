@@ -1,4 +1,4 @@
-"""Trains all of pico in DIR, and leaves it in DIR/pico. Run again, it goes on from where it stopped."""
+"""Train every part of pico in DIR, and write the result to DIR/pico. A second run resumes where the first stopped."""
 
 import argparse
 import logging
@@ -21,16 +21,15 @@ _SHARED: dict[str, Any] = {"weight_decay": 0.02, "dtype": "float32", "device": "
 
 
 def make_pico(folder: Path, fraction: float = 1.0) -> Path:
-    """`fraction` shortens every stage."""
+    """Run each unfinished stage, and return the final checkpoint's folder. `fraction` scales every stage's steps."""
     start = folder / "untrained"
     if not start.exists():
         with staged(start) as built:
             build(built, ceil(VAE_STEPS * fraction), ceil(ENCODER_STEPS * fraction))
     for name, fields in ROUNDS.items():
         if not (result := folder / name).exists():
-            settings = TrainSettings(
-                checkpoint_path=str(start), **_SHARED | fields | {"steps": ceil(fields["steps"] * fraction)}
-            )
+            options = _SHARED | fields | {"steps": ceil(fields["steps"] * fraction)}
+            settings = TrainSettings(checkpoint_path=str(start), **options)
             convert(train(settings, folder / f"{name}-run").checkpoint, result, "published", config_file=start)
         start = result
     return start

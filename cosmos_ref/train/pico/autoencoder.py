@@ -1,4 +1,4 @@
-"""Trains pico's Wan VAE on the world."""
+"""Trains pico's Wan VAE on clips of the procedural world."""
 
 import logging
 from typing import Any
@@ -36,7 +36,7 @@ def _crops(random: RandomState, count: int, size: int) -> Tensor:
 
 
 def train_autoencoder(steps: int) -> Vae:
-    """Noise on the latent, with a small cost on its size, stands in for the KL term."""
+    """Train a new VAE. Noise on the latents and a small penalty on their size stand in for the KL term."""
     random, vae = RandomState(1), Vae(CONFIG)
     wan = vae.wan
     wan.decoder.conv_out.weight.data /= 10  # Decoding clamps, which passes no gradient: start near grey.
@@ -59,6 +59,9 @@ def train_autoencoder(steps: int) -> Vae:
 
 @torch.no_grad()
 def statistics(vae: Vae) -> dict[str, list[float]]:
-    """One scale for all channels, so that those which hold little do not fill the network's loss with detail."""
+    """Return the `latents_mean` and `latents_std` of the VAE's config.
+
+    All channels share one scale, so that those with little signal do not fill the network's loss with detail.
+    """
     variance, mean = torch.var_mean(vae.wan.encode(_crops(RandomState(3), 64, SIZE)).latent_dist.mean, (0, 2, 3, 4))
     return {"latents_mean": mean.tolist(), "latents_std": [0.6 * variance.mean().sqrt().item()] * len(mean)}

@@ -1,4 +1,4 @@
-"""Writes pico as it is before `cosmos-ref train`: the VAE and vision encoder trained, and the network not."""
+"""Writes pico's starting checkpoint for `cosmos-ref train`: a trained VAE and vision encoder, and a fresh network."""
 
 import re
 from pathlib import Path
@@ -52,7 +52,7 @@ DEFAULTS = {
 
 
 def _write_tokenizer(folder: Path) -> int:
-    """Returns the size of its vocabulary."""
+    """Write pico's tokenizer, and return the size of its vocabulary."""
     inner = make_tokenizer()
     inner.decoder = decoders.ByteLevel()
     inner.add_special_tokens(SPECIAL_TOKENS)
@@ -61,7 +61,7 @@ def _write_tokenizer(folder: Path) -> int:
 
 
 def _write_processors(folder: Path) -> None:
-    """Anything that the reasoner is shown is scaled to the area that it learnt from."""
+    """Write processor configs that scale every image or video to the area that the reasoner was trained on."""
     for file, frames in (("preprocessor_config.json", 1), ("video_preprocessor_config.json", 4)):
         size = dict.fromkeys(("shortest_edge", "longest_edge"), frames * SIZE * SIZE)
         write_json(folder / file, {"patch_size": sight.PATCH, "size": size})
@@ -69,6 +69,7 @@ def _write_processors(folder: Path) -> None:
 
 @torch.no_grad()
 def untrained_network(config: ModelConfig) -> Cosmos3:
+    """Build the network with its initial weights. Output projections start at zero."""
     net = Cosmos3(config)
     assert net.action is not None
     net.embed_tokens.weight.normal_()
@@ -84,6 +85,7 @@ def untrained_network(config: ModelConfig) -> Cosmos3:
 
 
 def build(folder: Path, vae_steps: int, encoder_steps: int) -> None:
+    """Train the VAE and the vision encoder, and write them to `folder` with the tokenizer and an untrained network."""
     config = EDGE.model_copy(update=SIZES | {"vocab_size": _write_tokenizer(folder / "text_tokenizer")})
     root_config = reasoner_config(config, folder, sight.VISION_CONFIG, sight.PROJECTOR_SIZE)
     with torch.random.fork_rng(devices=()):

@@ -1,4 +1,4 @@
-"""Trains pico's vision encoder to tell colour, shape and place. The reasoner later learns to read it."""
+"""Trains pico's vision encoder to recognise colour, shape and position. The reasoner later learns to use its output."""
 
 import logging
 from dataclasses import replace
@@ -28,7 +28,10 @@ log = logging.getLogger(__name__)
 
 
 def _pictures(random: RandomState) -> tuple[Tensor, Tensor, Tensor]:
-    """Pixels, their (colour, shape) and their place. They are a little spoilt, as generated and compressed ones are."""
+    """Return a batch of images, their (colour, shape) labels and their shapes' positions.
+
+    The images are slightly blurred, tinted and noised, to resemble generated and compressed ones.
+    """
     scenes = [random_scene(random, wanders=True) for _ in range(_BATCH)]
     scenes = [replace(s, start=s.path()[random.randint(len(s.actions))], actions=s.actions[:0]) for s in scenes]
     pixels = as_pixels([scene.render()[:, 0] for scene in scenes])
@@ -40,6 +43,7 @@ def _pictures(random: RandomState) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def train_encoder(encoder: VisionEncoder, width: int, steps: int) -> None:
+    """Train `encoder` in place through a temporary linear head. `width` is the size of its output tokens."""
     from transformers import Cosmos3EdgeImageProcessor
 
     random, patchify = RandomState(2), Cosmos3EdgeImageProcessor().patchify

@@ -10,7 +10,7 @@ from ..data import request
 
 
 def _fixed_parts() -> list[str]:
-    """What inference writes around the user's words."""
+    """Return the fixed texts that inference puts around the user's words, in lower case and longest first."""
     parts = ["user\n", "assistant\n", *(f"<0.{tenths} seconds>" for tenths in range(10))]
     parts += [negative_prompt(*request(mode, "")) for mode in ("text2image", "text2video")]
     for mode in ("text2image", "text2video", "forward_dynamics"):
