@@ -1,4 +1,4 @@
-"""`regress`. Exit status: 0 all held, 1 a regression, 2 bad flags or input."""
+"""The `regress` command. It exits with 0 if every check passed, 1 for a regression, and 2 for bad flags or input."""
 
 import argparse
 import pkgutil
@@ -13,14 +13,17 @@ from . import commands
 def parser_for(
     package: ModuleType, program: str, description: str, arguments: Sequence[str] = ()
 ) -> argparse.ArgumentParser:
-    """Each module of `package` is a subcommand, with `HELP`, `add_arguments(parser)` and `run(options)`.
+    """Build a parser with one subcommand for each module of `package`.
 
-    If `arguments` start with one, the others are not imported.
+    Such a module defines `HELP`, `add_arguments(parser)` and `run(options)`. If `arguments` start with the name of a
+    subcommand, only that module is imported.
     """
     parser = argparse.ArgumentParser(prog=program, description=description)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     names = [found.name for found in pkgutil.iter_modules(package.__path__)]
-    for name in [name for name in names if name in arguments[:1]] or names:
+    if arguments and arguments[0] in names:
+        names = [arguments[0]]
+    for name in names:
         command = import_module(f"{package.__name__}.{name}")
         subparser = subparsers.add_parser(name, help=command.HELP, description=command.HELP, allow_abbrev=False)
         command.add_arguments(subparser)

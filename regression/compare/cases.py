@@ -1,4 +1,4 @@
-"""What became of each case between base and head."""
+"""Judges each case by its results on base and on head."""
 
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -15,7 +15,7 @@ from .reach import Reach
 
 
 class State(StrEnum):
-    """From the worst to the best."""
+    """How a case fared between base and head, ordered from the worst to the best."""
 
     FAILS = "fails on head"
     FAILS_OTHERWISE = "fails in another way"
@@ -40,22 +40,25 @@ HELD = (State.IDENTICAL, State.MORE)
 
 @dataclass
 class Finding:
-    """One test under one arithmetic."""
+    """The result of comparing one test under one arithmetic."""
 
     state: State
     base: Result | None
     head: Result | None
     details: list[str] = field(default_factory=list)
-    """For a case that held, what could not be set against anything."""
+    """Lines that explain the state. If the outputs held, they name what only head checks."""
 
     @property
     def was_compared(self) -> bool:
-        """Whether a wrong value in the lines that it ran could have shown."""
+        """Whether the two sides were compared, so that a bug in the lines that the test ran could have shown."""
         return self.state in (*HELD, State.CHANGED, State.FAILS)
 
 
 def _records(result: Result | None) -> dict[str, Record]:
-    """By the golden's name, less the environment in a native one's: a side may have changed a flag."""
+    """Return a result's records by the name of their golden.
+
+    The environment is dropped from a native golden's name, because one side may have changed a flag.
+    """
     return {
         in_any_environment(Path(path)).removesuffix(".json"): record
         for path, record in (result.records if result else {}).items()
@@ -63,25 +66,28 @@ def _records(result: Result | None) -> dict[str, Record]:
 
 
 def _outputs(record: Record) -> dict[str, str]:
-    """A budget is no output here. It is judged as memory, where less is no fault."""
+    """Return a record's output digests, without a memory budget. That is judged as memory, where less is fine."""
     return {name: md5 for name, md5 in record.outputs.items() if not (record.memory and name in BUDGET)}
 
 
 def md5(result: Result | None) -> str:
-    """The digest of the case's one output, or of all of them."""
+    """Return the digest of the case's only output, a digest over all of several, or "" if it has none."""
     every = [value for _, record in sorted(_records(result).items()) for _, value in sorted(_outputs(record).items())]
     return digest(every) if len(every) > 1 else "".join(every)
 
 
 def memory(result: Result | None) -> dict[str, int]:
+    """Return the bytes by module that the test gave to `golden.memory`."""
     return {name: count for record in _records(result).values() for name, count in record.memory.items()}
 
 
 def keys(result: Result | None) -> dict[str, str]:
+    """Return the dtype and shape of each state-dict key that the test reported."""
     return {name: entry for record in _records(result).values() for name, entry in record.keys.items()}
 
 
 def gist(result: Result) -> tuple[object, ...]:
+    """Return the parts of a result that must be equal for two runs to count as the same."""
     records = {name: (record.results, record.memory, record.media) for name, record in _records(result).items()}
     return result.outcome, result.message, records
 
@@ -91,22 +97,28 @@ def _explain(base: Result, head: Result) -> list[str]:
     lines = [f"{result.outcome}: {result.message}" for result in (base, head) if result.message]
     for name in (name for name in now if name in then):
         if found := changes(then[name], now[name]):
-            lines += [f"in {name}:"] * (len(now) > 1) + found
+            if len(now) > 1:
+                lines.append(f"in {name}:")
+            lines += found
             lines += [f"environment: {line}" for line in differences(then[name].environment, now[name].environment)]
     return lines
 
 
 def _has_changed(then: Record, now: Record) -> bool:
-    """An output that is gone has changed too. Other weights alone are no change: pruning gives the same bytes."""
+    """Whether an output differs or is gone, or a stage or a file's properties differ.
+
+    Other inputs or weights alone are no change, because a pruned model gives the same outputs.
+    """
     new = _outputs(now)
-    return (
-        any(new.get(name) != md5 for name, md5 in _outputs(then).items())
-        or any(now.stages.get(name, md5) != md5 for name, md5 in then.stages.items())
-        or bool(media_changes(then, replace(now, media={k: x for k, x in now.media.items() if k in then.media})))
-    )
+    if any(new.get(name) != md5 for name, md5 in _outputs(then).items()):
+        return True
+    if any(name in now.stages and now.stages[name] != md5 for name, md5 in then.stages.items()):
+        return True
+    shared_media = {name: text for name, text in now.media.items() if name in then.media}
+    return bool(media_changes(then, replace(now, media=shared_media)))
 
 
-def _beyond(ours: Result, theirs: Result) -> dict[str, list[str]]:
+def _checked_only_by(ours: Result, theirs: Result) -> dict[str, list[str]]:
     """Return, by kind, the names of what only `ours` checks."""
     own, other = _records(ours), _records(theirs)
     shared = [(record, other[name]) for name, record in own.items() if name in other]
@@ -130,15 +142,20 @@ def _compare(base: Result, head: Result) -> Finding:
     then, now = _records(base), _records(head)
     if any(_has_changed(record, now[name]) for name, record in then.items() if name in now):
         return Finding(State.CHANGED, base, head, _explain(base, head))
-    if lost := _beyond(base, head):
+    if lost := _checked_only_by(base, head):
         return Finding(State.LESS, base, head, _notes("base", lost))
-    gained = _beyond(head, base)
-    state = State.PASSES if not md5(base) else State.IDENTICAL if md5(base) == md5(head) else State.MORE
+    gained = _checked_only_by(head, base)
+    if not md5(base):
+        state = State.PASSES
+    elif md5(base) == md5(head):
+        state = State.IDENTICAL
+    else:
+        state = State.MORE
     return Finding(state, base, head, _notes("head", gained))
 
 
 def judge(base: Result | None, again: Result | None, head: Result | None) -> Finding:
-    """`again` is base's second run."""
+    """Decide the state of one test. `again` is base's second run, and None means that a run lacks the test."""
 
     def found(state: State, *details: str) -> Finding:
         return Finding(state, base, head, list(details))
@@ -146,15 +163,19 @@ def judge(base: Result | None, again: Result | None, head: Result | None) -> Fin
     base_checked = base is not None and (base.outcome == "passed" or bool(base.records))
     if head is None:
         return found(State.LESS, "head does not run it") if base_checked else found(State.REMOVED)
-    if head.outcome == "failed" and (base is None or "failed" not in (base.outcome, (again or base).outcome)):
+    base_failed = base is not None and "failed" in (base.outcome, (again or base).outcome)
+    if head.outcome == "failed" and not base_failed:
         return found(State.FAILS, head.message)
     if base is None:
         return found(State.NEW if head.outcome == "passed" else State.SKIPPED, *filter(None, [head.message]))
     if head.outcome == "skipped" and base.outcome == "passed":
         return found(State.LESS, f"head skips it: {head.message}")
     if "skipped" in (base.outcome, head.outcome) and not base.records:
-        side = "" if base.outcome == head.outcome else "on base: " if base.outcome == "skipped" else "on head: "
-        return found(State.SKIPPED, side + (head if head.outcome == "skipped" else base).message)
+        if base.outcome == head.outcome:
+            return found(State.SKIPPED, head.message)
+        if base.outcome == "skipped":
+            return found(State.SKIPPED, f"on base: {base.message}")
+        return found(State.SKIPPED, f"on head: {head.message}")
     if again is None or gist(again) != gist(base):
         return found(State.NOT_REPEATABLE, *(_explain(base, again) if again else ["it was not collected again"]))
     if base.outcome == head.outcome == "failed" and base.message != head.message:
@@ -167,11 +188,13 @@ def judge(base: Result | None, again: Result | None, head: Result | None) -> Fin
 
 @dataclass
 class Case:
+    """One test, with its finding under each arithmetic."""
+
     test: str
     written: Finding
-    """With the arithmetic that the test asks for."""
+    """The finding for the test as it is written, with the arithmetic that it asks for."""
     native: Finding | None = None
-    """With `portable()` switched off, if the test uses it."""
+    """The finding with `portable()` switched off, if the test uses it."""
 
     @property
     def findings(self) -> list[Finding]:
@@ -179,7 +202,7 @@ class Case:
 
     @property
     def growth(self) -> int:
-        """Bytes more on head. 0 unless both sides state their memory."""
+        """How many more bytes head needs than base. It is 0 unless both state their memory and the case is decided."""
         then, now = memory(self.written.base), memory(self.written.head)
         return sum(now.values()) - sum(then.values()) if then and now and self.written.state not in UNDECIDED else 0
 
@@ -192,7 +215,7 @@ class Case:
 class Comparison:
     base: str
     head: str
-    """How to call each side."""
+    """`base` and `head` describe the two sides in Markdown."""
     cases: list[Case]
     cached: bool
     gaps: list[tuple[str, list[str]]]
@@ -202,13 +225,14 @@ class Comparison:
 
     @property
     def status(self) -> int:
-        """For `git bisect run`: 0 good, 1 bad, 125 cannot tell."""
+        """The exit status, as `git bisect run` reads it: 0 good, 1 bad, 125 cannot tell."""
         if any(case.regressed for case in self.cases):
             return 1
         states = {finding.state for case in self.cases for finding in case.findings}
-        held = not states.isdisjoint(HELD) or any(
+        compared_memory_only = any(
             case.written.state is State.PASSES and memory(case.written.base) and memory(case.written.head)
             for case in self.cases
         )
+        held = compared_memory_only or not states.isdisjoint(HELD)
         is_unproven = self.reach.shares_a_stale_build or (self.require_coverage and not self.reach.is_complete)
         return 0 if held and states.isdisjoint(UNDECIDED) and not is_unproven else 125

@@ -1,4 +1,7 @@
-"""Runs pytest for one side. It is started as a script, so that `regression` too may be the side's own."""
+"""Runs pytest for one side of a comparison, base or head.
+
+It is started as a script, not imported from the package, because the side may have its own copy of `regression`.
+"""
 
 import glob
 import json
@@ -18,16 +21,20 @@ import coverage
 import pytest
 
 CASE_VARIABLE = "REGRESSION_CASE"
-"""Holds the number of the running case, so that the processes which it starts count for it."""
+"""The environment variable with the running case's number, so that its child processes add to its coverage."""
 
 
 def _end_with_parent(pipe: int) -> None:
+    """Block until the parent's end of the pipe closes, and then kill this process group."""
     os.read(pipe, 1)
     os.killpg(0, signal.SIGKILL)
 
 
 def _may_use_golden(item: pytest.Item) -> bool:
-    """Whether the test declares the fixture, or shows a sign that it fetches it by name."""
+    """Whether the test declares the `golden` fixture, or seems to fetch it by name.
+
+    The signs of that are the string "golden" among its constants or parameters, and a golden file in its name.
+    """
     if "golden" in getattr(item, "fixturenames", ()):
         return True
     code = getattr(getattr(item, "function", None), "__code__", None)
@@ -41,6 +48,8 @@ def _may_use_golden(item: pytest.Item) -> bool:
 
 
 class Driver:
+    """A pytest plugin that selects the tests and writes `facts`: what was selected, imported and opened."""
+
     def __init__(self, job: dict[str, Any]) -> None:
         self.job, self._numbers, self._context = job, dict[str, str](), ""
         self._opened: dict[str, set[str]] = defaultdict(set)
@@ -51,7 +60,7 @@ class Driver:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Note the files that are read and, if the job asks, the lines that run here and in child processes."""
+        """Record the files that are read and, if the job asks for it, the coverage of this process and its children."""
         sys.addaudithook(self._audit)
         if self._coverage is None:
             yield
@@ -62,19 +71,20 @@ class Driver:
         self._coverage.save()
 
     def _audit(self, event: str, details: tuple[Any, ...]) -> None:
+        """Record each file that is opened for reading, with the number of the running case."""
         if event == "open" and not isinstance(details[0], int) and not details[2] & os.O_WRONLY:
             with suppress(OSError, TypeError):  # The working folder may be gone.
                 self._opened[os.path.abspath(os.fsdecode(details[0]))].add(self._context)  # noqa: PTH100
 
     @pytest.hookimpl(wrapper=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
-        """pytest-cov would take the tracer away."""
+        """Switch pytest-cov off, because it would replace our coverage tracer."""
         early_config.known_args_namespace.cov_source = []
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        """Whatever the project's own options say, the run is serial and goes on to the end."""
+        """Override the project's options, so that the run is serial and does not stop at a failure."""
         vars(config.option).update(numprocesses=0, dist="no", maxfail=0, continue_on_collection_errors=True)
         return (yield)
 
@@ -89,7 +99,7 @@ class Driver:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.facts["test_patterns"] = session.config.getini("python_files")
         if self.job["native"]:
-            # A patch needs no support from the side's own `regression`, which may be of any version.
+            # Switch `portable()` off. Patching needs no support from the side's `regression`, which may be old.
             patch.object(import_module("regression.portable.mode"), "activate", nullcontext).start()
         self._save()
 
@@ -107,11 +117,11 @@ class Driver:
         self._save()
 
     def _save(self) -> None:
-        """After each test that imports something, as the next one may kill the process."""
+        """Write the facts file. This follows each test that imports something, as the next may kill the process."""
         for name, module in list(sys.modules.items()):
             if name not in self._seen:
                 self._seen.add(name)
-                file = getattr(module, "__dict__", {}).get("__file__")  # `getattr` would wake a lazy module.
+                file = getattr(module, "__dict__", {}).get("__file__")  # `getattr` would load a lazy module.
                 is_path = isinstance(file, str) and Path(file).is_absolute()
                 self.facts["modules"][name] = str(Path(str(file)).resolve()) if is_path else ""
         self.facts["opened"] = {path: sorted(contexts) for path, contexts in list(self._opened.items())}

@@ -26,12 +26,13 @@ def _libraries() -> tuple[Path, ...]:
 
 
 def is_library(path: Path) -> bool:
+    """Whether a path lies in the standard library or among the installed packages."""
     return any(map(path.is_relative_to, _libraries())) or "site-packages" in path.parts
 
 
 @cache
 def _local_installs() -> tuple[list[Path], set[str]]:
-    """The folders that something was installed from, and the top-level names that came from a folder or a file."""
+    """Return the local paths that packages were installed from, and the top-level names of those packages."""
     folders, names = [], set()
     for distribution in metadata.distributions():
         url = urlparse(json.loads(distribution.read_text("direct_url.json") or "{}").get("url", ""))
@@ -43,40 +44,47 @@ def _local_installs() -> tuple[list[Path], set[str]]:
 
 
 def _packages(tree: Tree) -> dict[str, str]:
-    """Top-level name -> the folder that it is imported from. In `.` and `src`, any module or folder counts."""
+    """Map each top-level name in the tree to the folder that it is imported from.
+
+    In `.` and `src`, any module or folder counts. Elsewhere, only a package with an `__init__.py` does.
+    """
     sources = [PurePosixPath(name) for name in tree.files if name.endswith(".py")]
     packages = {path.parent for path in sources if path.name == "__init__.py"}
-    found = {top.name: str(top.parent) for top in sorted(packages) if top.name and not packages & {*top.parents}}
+    outermost = [package for package in sorted(packages) if package.name and packages.isdisjoint(package.parents)]
+    found = {package.name: str(package.parent) for package in outermost}
     for path in sources:
-        folder, (first, *_) = ("src", path.parts[1:]) if path.parts[0] == "src" else (".", path.parts)
+        folder, first = ("src", path.parts[1]) if path.parts[0] == "src" else (".", path.parts[0])
         found[first.removesuffix(".py")] = folder
     return found
 
 
 def search_path(tree: Tree, checkout: Path) -> list[str]:
-    """The side's PYTHONPATH. It precedes every install, and the commands that tests start inherit it."""
+    """Return the side's PYTHONPATH. It takes precedence over every install, and child processes inherit it."""
     folders, installed = _local_installs()
 
-    def moved(entries: Iterable[str], homes: list[Path]) -> list[Path]:
+    def in_tree(entries: Iterable[str], homes: list[Path]) -> list[Path]:
+        """Map each entry that lies in one of `homes` to the same place in the side's tree, and drop the others."""
         paths = [path for entry in entries if entry and not is_library(path := Path(entry).resolve())]
         return [tree.root / path.relative_to(home) for path in paths for home in homes if path.is_relative_to(home)]
 
     inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     packages = _packages(tree)
+    package_folders = [tree.root / folder for folder in packages.values()]
     own = [
-        *moved([*inherited, *sys.path[1:]], [checkout]),
+        *in_tree([*inherited, *sys.path[1:]], [checkout]),
         tree.root,
         *(tree.root / folder for name, folder in packages.items() if name in installed),
-        *(path for path in moved(sys.path[1:], folders) if any(tree.root / x == path for x in packages.values())),
+        *(path for path in in_tree(sys.path[1:], folders) if path in package_folders),
     ]
-    others = [path for entry in inherited if not moved([str(path := Path(entry).resolve())], [checkout])]
+    resolved = [Path(entry).resolve() for entry in inherited]
+    others = [path for path in resolved if not in_tree([str(path)], [checkout])]
     return list(dict.fromkeys(map(str, (*own, *others))))
 
 
 def strays(
     modules: Mapping[str, str], tree: Tree, both: Iterable[Tree], checkout: Path, links: Iterable[str]
 ) -> list[str]:
-    """Those of `modules` (name -> file) that are the project's, but came from outside the side's own tree."""
+    """Describe each of `modules` (name -> file) that belongs to the project but came from outside the side's tree."""
     packages = {name: folder for other in both for name, folder in _packages(other).items()}
     files = {name for other in both for name in other.files}
     shared = [tree.root, *((checkout / link).resolve() for link in links)]
@@ -88,7 +96,7 @@ def strays(
             continue
         stem = PurePosixPath(packages.get(top, "."), *name.split("."))
         has_own = top in packages and bool({f"{stem}.py", f"{stem}/__init__.py"} & files)
-        if is_library(path):  # A copy that the project keeps of some library does not make that library its own.
+        if is_library(path):  # An installed library is no stray just because the project vendors a copy of it.
             is_stray = has_own and (packages[top] in roots or top in _local_installs()[1])
         else:
             is_stray = has_own or path.is_relative_to(checkout)

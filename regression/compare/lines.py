@@ -1,4 +1,4 @@
-"""Which of the changed lines of a Python file were run. Comments, docstrings and blank lines are no change."""
+"""Finds the changed lines of a Python file, and tells which ran. Comments, docstrings and blank lines do not count."""
 
 import ast
 import io
@@ -16,7 +16,7 @@ _NOT_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.INDENT, tokenize.DEDENT, to
 
 @dataclass
 class Executed:
-    """What coverage.py saw of one file."""
+    """The lines of one file that ran, as coverage.py measured them."""
 
     lines: set[int] = field(default_factory=set)
     entered: set[int] = field(default_factory=set)
@@ -31,15 +31,16 @@ def _lines_with_bytecode(code: CodeType) -> Iterator[int]:
 
 
 def _span(node: ast.stmt | ast.expr) -> range:
+    """Return the line numbers of a node, including its decorators."""
     first = min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
     return range(first, (node.end_lineno or node.lineno) + 1)
 
 
 class Source:
-    """A file's lines of code. It raises `SyntaxError` or `ValueError` if the file is not Python that compiles."""
+    """The lines of code of a Python file. Raises `SyntaxError` or `ValueError` if the file does not compile."""
 
     def __init__(self, path: Path | None, without_tests: bool = False) -> None:
-        """None stands for a file that one side lacks. `without_tests` leaves out the functions called `test*`."""
+        """`path` is None if this side lacks the file. `without_tests` leaves out the functions called `test*`."""
         text = ""
         if path is not None:
             with tokenize.open(path) as file:
@@ -47,19 +48,19 @@ class Source:
         tree = ast.parse(text)
         self._with_bytecode = sorted(set(_lines_with_bytecode(compile(tree, "changed", "exec", dont_inherit=True))))
         self.code: dict[int, str] = {}
-        """By line number, the line's indentation and tokens."""
+        """Line number -> the line's indentation depth and tokens, as one string."""
         self._statements: dict[int, range] = {}
+        """Line number -> all lines of the statement that it belongs to."""
         self._read_tokens(text)
         self._headers: dict[int, list[range]] = {}
-        """By line number, the functions whose signature or whole body is on that line."""
+        """Line number -> the spans of the functions whose signature or whole body is on that line."""
         for node in ast.walk(tree):
             if isinstance(node, _FUNCTIONS):
                 body = node.body[0] if isinstance(node.body, list) else node.body
-                shares_a_line = (
-                    isinstance(node, ast.Lambda) or self._statements.get(body.lineno, range(0)).start == node.lineno
-                )
-                last = body.lineno if shares_a_line else _span(body).start - 1
-                for line in range(_span(node).start, last + 1):
+                body_statement = self._statements.get(body.lineno, range(0))
+                body_is_inline = isinstance(node, ast.Lambda) or body_statement.start == node.lineno
+                header_end = body.lineno if body_is_inline else _span(body).start - 1
+                for line in range(_span(node).start, header_end + 1):
                     self._headers.setdefault(line, []).append(_span(node))
                 if without_tests and getattr(node, "name", "").startswith("test"):
                     for line in _span(node):
@@ -69,8 +70,11 @@ class Source:
         statement: list[tokenize.TokenInfo] = []
         depth = 0
         for token in tokenize.generate_tokens(io.StringIO(text).readline):
-            depth += (token.type == tokenize.INDENT) - (token.type == tokenize.DEDENT)
-            if token.type == tokenize.NEWLINE and statement:
+            if token.type == tokenize.INDENT:
+                depth += 1
+            elif token.type == tokenize.DEDENT:
+                depth -= 1
+            elif token.type == tokenize.NEWLINE and statement:
                 lines = range(statement[0].start[0], statement[-1].end[0] + 1)
                 is_docstring = all(part.type == tokenize.STRING and part.string[0] not in "fF" for part in statement)
                 if not is_docstring:
@@ -83,21 +87,25 @@ class Source:
                 statement.append(token)
 
     def ran(self, line: int, executed: Executed) -> bool:
-        """A `def` or a `lambda` is executed when it is defined, but counts as run only if it was also called."""
+        """Whether a line ran. A line with a `def` or a `lambda` counts only if that function was also called."""
         if not all(function.start in executed.entered for function in self._headers.get(line, ())):
             return False
         at = bisect_left(self._with_bytecode, line)
         following = self._with_bytecode[at : at + 1]
         if following == [line]:
             return line in executed.lines
-        # A closing bracket or a folded constant runs with its statement, and an `else:` with the line after it.
+        # This line has no bytecode. A closing bracket or a folded constant counts as run if its statement ran, and
+        # an `else:` if the next line with bytecode ran.
         statement = self._statements[line]
         start, stop = (bisect_left(self._with_bytecode, end) for end in (statement.start, statement.stop))
         return not executed.lines.isdisjoint(self._with_bytecode[start:stop] or following)
 
 
 def changed_lines(base: Source, head: Source) -> tuple[list[int], list[int]]:
-    """Return base's lines where a change left fewer than there were, and the lines that head added or edited."""
+    """Return the removed lines, as base numbers them, and the added or edited lines, as head numbers them.
+
+    A block of base's lines counts as removed only if fewer lines took its place.
+    """
     old, new = list(base.code), list(head.code)
     removed, added = [], []
     matcher = SequenceMatcher(None, list(base.code.values()), list(head.code.values()))

@@ -1,4 +1,4 @@
-"""A comparison as Markdown for a pull request. Every name and message is put in code, so it stays text."""
+"""Renders a comparison as Markdown for a pull request. Names and messages are set as code, so none acts as markup."""
 
 import re
 from collections import Counter, defaultdict
@@ -20,20 +20,25 @@ def _printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def _ticks(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _fence(text: str, min_length: int) -> str:
+    """Return a run of backticks that is longer than any in `text`."""
+    return "`" * max([min_length, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def code(text: str) -> str:
+    """Return `text` as inline code."""
     text = _printable(text) or " "
-    space = " " * ("`" in text)
-    return f"{_ticks(text, 1)}{space}{text}{space}{_ticks(text, 1)}"
+    space = " " if "`" in text else ""
+    return f"{_fence(text, 1)}{space}{text}{space}{_fence(text, 1)}"
 
 
 def block(texts: Iterable[str], limit: int = MAX_LINES) -> str:
+    """Return the texts as one fenced code block, cut off after `limit` lines."""
     lines = [_printable(line[:MAX_WIDTH]) for text in texts for line in text.splitlines()]
-    body = "\n".join(lines[:limit] + ["..."] * (len(lines) > limit))
-    return f"{_ticks(body, 3)}text\n{body}\n{_ticks(body, 3)}"
+    if len(lines) > limit:
+        lines = [*lines[:limit], "..."]
+    body = "\n".join(lines)
+    return f"{_fence(body, 3)}text\n{body}\n{_fence(body, 3)}"
 
 
 def _table(heads: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -42,10 +47,12 @@ def _table(heads: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def _names(names: list[str]) -> str:
-    return ", ".join(map(code, names[:MAX_NAMES])) + f" and {len(names) - MAX_NAMES} more" * (len(names) > MAX_NAMES)
+    shown = ", ".join(map(code, names[:MAX_NAMES]))
+    return f"{shown} and {len(names) - MAX_NAMES} more" if len(names) > MAX_NAMES else shown
 
 
 def _result(finding: Finding | None) -> str:
+    """Return the table cell of a finding: its state and, where they say something, its md5s."""
     if finding is None:
         return "-"
     state = f"**{finding.state}**" if finding.state in (*REGRESSIONS, *UNDECIDED) else finding.state
@@ -58,13 +65,16 @@ def _result(finding: Finding | None) -> str:
 
 
 def _key_changes(finding: Finding) -> dict[str, dict[str, list[str]]]:
+    """Return the state-dict keys that differ, grouped by the kind of change and then by module."""
     then, now = keys(finding.base), keys(finding.head)
+    if not (then and now):
+        return {}
     kinds = {
         "removed": [key for key in then if key not in now],
         "added": [key for key in now if key not in then],
-        "of another shape or dtype": [key for key in now if then.get(key, now[key]) != now[key]],
+        "of another shape or dtype": [key for key in now if key in then and then[key] != now[key]],
     }
-    return {kind: by_module(names, {*then, *now} - {*names}) for kind, names in kinds.items() if names and then and now}
+    return {kind: by_module(names, {*then, *now} - {*names}) for kind, names in kinds.items() if names}
 
 
 def _row(case: Case) -> list[str]:
@@ -82,8 +92,8 @@ def _row(case: Case) -> list[str]:
     ]
 
 
-def _alike(texts: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
-    """Text -> the cases that it is true of."""
+def _tests_by_text(texts: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """Group (text, test) pairs by their text. Empty texts are dropped."""
     groups = defaultdict(list)
     for text, test in texts:
         if text:
@@ -92,7 +102,8 @@ def _alike(texts: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 
 def _section(title: str, texts: Iterable[tuple[str, str]]) -> Iterator[str]:
-    if groups := _alike(texts):
+    """Yield a heading and a paragraph for each distinct text of the (text, test) pairs, if there is any."""
+    if groups := _tests_by_text(texts):
         yield f"### {title}"
     for text, tests in list(groups.items())[:MAX_DETAILS]:
         yield f"{_names(tests)}{text}"
@@ -101,9 +112,11 @@ def _section(title: str, texts: Iterable[tuple[str, str]]) -> Iterator[str]:
 
 
 def _details(cases: list[Case], *states: State) -> Iterator[tuple[str, str]]:
+    """Yield (text, test) for each case that has a finding in one of `states`."""
     for case in cases:
         if finding := next((finding for finding in case.findings if finding.state in states), None):
-            yield f"{', with native arithmetic' * (finding is case.native)}:\n\n{block(finding.details)}", case.test
+            arithmetic = ", with native arithmetic" if finding is case.native else ""
+            yield f"{arithmetic}:\n\n{block(finding.details)}", case.test
 
 
 def _memory_table(case: Case) -> str:
@@ -125,12 +138,12 @@ def _key_list(case: Case) -> str:
     return ":\n" + "".join(lines) if lines else ""
 
 
-def _share(reach: Reach) -> str:
+def _coverage_headline(reach: Reach) -> str:
+    """Return the end of the headline, which says how much of the change the cases reached."""
     parts = []
     if reach.changed:
-        parts.append(
-            f"the cases ran {reach.run} of {reach.changed} changed lines ({100 * reach.run // reach.changed}%)"
-        )
+        percent = 100 * reach.run // reach.changed
+        parts.append(f"the cases ran {reach.run} of {reach.changed} changed lines ({percent}%)")
     if count := len(reach.unchecked_files):
         parts.append(f"{count} changed files were not checked" if count > 1 else "1 changed file was not checked")
     return "".join(f"; {part}" for part in parts)
@@ -163,14 +176,14 @@ def _other_files(reach: Reach) -> Iterator[tuple[str, list[str]]]:
 
 
 def _uncovered(comparison: Comparison) -> Iterator[str]:
+    """Yield the bullets of "Not covered" that follow the list of lines that did not run."""
+
     def reasons(case: Case) -> Iterator[str]:
         for finding in case.findings:
-            if finding is case.native and (finding.state, finding.details) == (
-                case.written.state,
-                case.written.details,
-            ):
+            is_native = finding is case.native
+            if is_native and finding.state == case.written.state and finding.details == case.written.details:
                 continue
-            arithmetic = "with native arithmetic, " * (finding is case.native)
+            arithmetic = "with native arithmetic, " if is_native else ""
             if finding.state in _UNCOVERED:
                 why = finding.details[0].partition("\n")[0][:MAX_WIDTH] if finding.details else ""
                 shown = why and finding.state in (State.SKIPPED, State.FIXED)
@@ -180,32 +193,36 @@ def _uncovered(comparison: Comparison) -> Iterator[str]:
         if not (memory(case.written.base) and memory(case.written.head)) and case.written.state is State.IDENTICAL:
             yield "memory, which these do not state on both sides"
 
-    groups = _alike((reason, case.test) for case in comparison.cases for reason in reasons(case))
+    groups = _tests_by_text((reason, case.test) for case in comparison.cases for reason in reasons(case))
     for sentence, names in (*groups.items(), *_other_files(comparison.reach), *comparison.gaps):
         yield f"- {sentence[0].upper()}{sentence[1:]}" + (f": {_names(names)}" if names else ".")
 
 
 def render(comparison: Comparison) -> str:
+    """Return the whole report, with the worst cases first."""
     order = list(State)
     cases = sorted(
         comparison.cases, key=lambda case: (not case.regressed, order.index(case.written.state), case.growth)
     )
     findings = [finding for case in cases for finding in case.findings]
-    unsteady = sum(any(finding.state is State.NOT_REPEATABLE for finding in case.findings) for case in cases)
+    unrepeatable = sum(any(finding.state is State.NOT_REPEATABLE for finding in case.findings) for case in cases)
     ran = sum(bool(case.written.base and case.written.base.outcome != "skipped") for case in cases)
+    from_cache = " (from the cache)" if comparison.cached else ""
     summary = [
         f"Base is {comparison.base}. Head is {comparison.head}. Both ran on one machine, each with its own code.",
-        f"Base repeats itself in {ran - unsteady} of {ran} cases{' (from the cache)' * comparison.cached}.",
+        f"Base repeats itself in {ran - unrepeatable} of {ran} cases{from_cache}.",
     ]
     for title, column in (("Result", [x.written for x in cases]), ("Native", [x.native for x in cases if x.native])):
         if counts := Counter(finding.state for finding in column):
             summary.append(f"{title}: {', '.join(f'{counts[state]} {state}' for state in order if counts[state])}.")
     if moved := Counter("more" if case.growth > 0 else "less" for case in cases if case.growth):
         summary.append(f"Memory: {', '.join(f'{word} in {count}' for word, count in moved.items())}.")
+    heads = ("Case", "Result", "Native", "Memory", "Keys", "Seconds")
+    table = [_table(heads, map(_row, cases))] if findings else []
     parts = [
-        f"## regress compare: {_HEADLINES[comparison.status]}{_share(comparison.reach)}",
+        f"## regress compare: {_HEADLINES[comparison.status]}{_coverage_headline(comparison.reach)}",
         "\n".join(f"- {line}" for line in summary),
-        *[_table(("Case", "Result", "Native", "Memory", "Keys", "Seconds"), map(_row, cases))] * bool(findings),
+        *table,
         *_section("Differences", _details(cases, *REGRESSIONS)),
         *_section("Head checks less than base", _details(cases, State.LESS)),
         *_section("Base does not repeat", _details(cases, State.NOT_REPEATABLE)),

@@ -1,4 +1,4 @@
-"""How much of a change the compared cases reached. What they did not reach is not proven."""
+"""Measures how much of a change the compared cases reached. The comparison proves nothing about the rest."""
 
 import base64
 import re
@@ -20,7 +20,7 @@ from .lines import Executed, Source, changed_lines
 from .trees import Tree
 
 COLLECTION = ""
-"""The context of what runs before the first case, such as imports."""
+"""The coverage context of what runs before the first case, such as imports."""
 _DEPENDENCIES = re.compile(r"pyproject\.toml|setup\.(py|cfg)|requirements.*\.txt|.*\.lock|environment\.ya?ml")
 _COMPILED = re.compile(
     r".*\.(c|cc|cpp|cxx|h|hh|hpp|hxx|inc|inl|cu|cuh|hip|m|mm|metal|s|rs|go|zig|f|f90|pyx|pxd|pxi|cmake|mk)"
@@ -42,7 +42,7 @@ def write_settings(folder: Path, sources: Iterable[Path]) -> Path:
         f"context = ${{{CASE_VARIABLE}-}}",
         "branch = true",
         "parallel = true",
-        "core = ctrace",  # The other core has no contexts.
+        "core = ctrace",  # The sysmon core does not support contexts.
         "patch = _exit, fork",
         "disable_warnings = no-data-collected, already-imported, no-ctracer",
     ]
@@ -69,7 +69,8 @@ class Activity:
             descriptor, name = mkstemp(dir=folder)
             with open(descriptor, "wb") as file:  # noqa: PTH123
                 file.write(zlib.decompress(base64.b64decode(packed)))
-            self._data.append(data := CoverageData(name))
+            data = CoverageData(name)
+            self._data.append(data)
             data.read()
 
     def files_run(self) -> set[Path]:
@@ -87,40 +88,47 @@ class Activity:
                 data.set_query_context(context)
                 for start, stop in data.arcs(str(Path(self._root, name))) or ():
                     executed.lines |= {line for line in (start, stop) if line > 0}
-                    if start < 0 and (start, context) != (-1, COLLECTION):  # That one is the module's own code.
+                    # An arc from -n enters the code that begins on line n. During collection, -1 is the module itself.
+                    if start < 0 and (start, context) != (-1, COLLECTION):
                         executed.entered.add(-start)
 
     def has_opened(self, name: str, tests: Collection[str]) -> bool:
+        """Whether a file was opened by one of these tests, or while they were collected."""
         contexts = self._contexts(tests)
-        return bool(contexts) and not {COLLECTION, *contexts}.isdisjoint(
-            self._opened.get(str(Path(self._root, name)), ())
-        )
+        opened_in = self._opened.get(str(Path(self._root, name)), ())
+        return bool(contexts) and not {COLLECTION, *contexts}.isdisjoint(opened_in)
 
 
 Side = tuple[Tree, Sequence[tuple[Activity, Collection[str]]]]
-"""A tree, and each of its runs with the tests of it that were compared."""
+"""One side's tree and, for each of its runs, the activity and the tests that were compared."""
 
 
 @dataclass
 class Reach:
+    """The changed lines and files, sorted by whether a compared case ran or read them."""
+
     changed: int = 0
-    """The changed lines of Python."""
+    """The number of changed lines of Python."""
     not_run: dict[str, list[int]] = field(default_factory=dict)
-    """By file, the lines of head that no compared case ran."""
+    """File -> the added or edited lines that no compared case ran."""
     removed_not_run: dict[str, list[int]] = field(default_factory=dict)
-    """The same for the lines that were removed, with their numbers in base."""
+    """File -> the removed lines that no compared case ran, as base numbers them."""
     dependencies: list[str] = field(default_factory=list)
+    """The changed files that declare dependencies."""
     compiled: list[str] = field(default_factory=list)
-    """Sources of compiled code."""
+    """The changed sources of compiled code."""
     has_linked_build: bool = False
+    """Whether a `--link` path holds a compiled library."""
     opened: list[str] = field(default_factory=list)
+    """The other changed files that a compared case opened."""
     unopened: list[str] = field(default_factory=list)
-    """Other files, which a compared case did or did not open."""
+    """The other changed files that no compared case opened, and Python files that do not compile."""
     prose: list[str] = field(default_factory=list)
-    """Documentation, hidden files and goldens."""
+    """The changed documentation, hidden files and goldens."""
 
     @property
     def run(self) -> int:
+        """The number of changed lines that a compared case ran."""
         return self.changed - sum(map(len, (*self.not_run.values(), *self.removed_not_run.values())))
 
     @property
@@ -138,18 +146,29 @@ class Reach:
 
 
 def _add_python(reach: Reach, name: str, base: Side, head: Side) -> None:
-    """Test functions are not the change that is to be proven, and nor is a module of tests that were not compared."""
+    """Add a Python file's changed lines to `reach`.
+
+    Test functions are left out, because they are not the change under test. So is a whole test module if none of
+    its tests was compared.
+    """
     runs = [*base[1], *head[1]]
     is_test = any(PurePosixPath("/", name).match(x) for activity, _ in runs for x in activity.test_patterns)
-    if is_test and not any(f"/{name}".endswith(f"/{test.partition('::')[0]}") for _, tests in runs for test in tests):
+    compared_modules = (test.partition("::")[0] for _, tests in runs for test in tests)
+    if is_test and not any(f"/{name}".endswith(f"/{module}") for module in compared_modules):
         return
+    paths = [tree.root / name for tree, _ in (base, head)]
     with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
-        sources = [Source(path if (path := tree.root / name).is_file() else None, is_test) for tree, _ in (base, head)]
-    for source, lines, (_, side_runs), missed in zip(
-        sources, changed_lines(*sources), (base, head), (reach.removed_not_run, reach.not_run), strict=True
+        sources = [Source(path if path.is_file() else None, without_tests=is_test) for path in paths]
+    base_source, head_source = sources
+    removed, added = changed_lines(base_source, head_source)
+    for source, lines, (_, side_runs), missed in (
+        (base_source, removed, base, reach.removed_not_run),
+        (head_source, added, head, reach.not_run),
     ):
+        if not lines:
+            continue
         executed = Executed()
-        for activity, tests in side_runs if lines else ():
+        for activity, tests in side_runs:
             activity.note_executed(name, tests, executed)
         reach.changed += len(lines)
         if not_run := [line for line in lines if not source.ran(line, executed)]:
@@ -157,15 +176,17 @@ def _add_python(reach: Reach, name: str, base: Side, head: Side) -> None:
 
 
 def _add_other(reach: Reach, name: str, base: Side, head: Side) -> None:
+    paths = [tree.root / name for tree, _ in (base, head)]
     if any(activity.has_opened(name, tests) for _, runs in (base, head) for activity, tests in runs):
         reach.opened.append(name)
-    elif _PROSE.fullmatch(name) or any((x := tree.root / name).is_file() and is_golden(x) for tree, _ in (base, head)):
+    elif _PROSE.fullmatch(name) or any(path.is_file() and is_golden(path) for path in paths):
         reach.prose.append(name)
     else:
         reach.unopened.append(name)
 
 
 def measure_reach(changed: Iterable[str], base: Side, head: Side, links: Iterable[Path]) -> Reach:
+    """Return what the compared cases reached of the `changed` files."""
     linked = (file for link in links for file in (files_under(link).values() if link.is_dir() else [link]))
     reach = Reach(has_linked_build=any(_LIBRARY.fullmatch(file.name) for file in linked))
     for name in changed:

@@ -1,4 +1,4 @@
-"""What a file holds, decoded, so that its encoding does not count. Nothing that is read can run code."""
+"""Decodes output files, so that their contents are compared and not their encoding. No file can run code here."""
 
 import hashlib
 import json
@@ -19,16 +19,18 @@ _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".gif", ".tif", ".tiff")
 _MEDIA = (*_LOSSY, ".wav", ".flac")
 _TEXTS = (".txt", ".md", ".csv", ".tsv", ".jsonl", ".yaml", ".yml")
 _ORIENTATION = 274  # The EXIF tag.
-_ICC_HEADER = 128  # It holds the date on which the profile was made.
+_ICC_HEADER = 128  # The size of a colour profile's header, which is skipped because it holds a date.
 
 
 @dataclass
 class Decoded:
+    """The contents of one file, as named values."""
+
     values: dict[str, Any]
     properties: dict[str, str] = field(default_factory=dict)
-    """What else decides how the file is shown or played, such as its rotation and timing."""
+    """The metadata that affects how the file is shown or played, such as its rotation and timing."""
     is_signal: bool = False
-    """Whether its integers measure light or sound. Others may be ids or labels, which cannot be close."""
+    """Whether its integers measure light or sound. Other integers may be ids or labels, which must match exactly."""
     sounds: list[str] = field(default_factory=list)
     """The names of the values that are sound."""
 
@@ -42,29 +44,31 @@ def is_lossy(name: str) -> bool:
     return name.lower().endswith(_LOSSY)
 
 
-def _as_bytes(path: Path) -> str:
+def _size_and_md5(path: Path) -> str:
     return f"{path.stat().st_size} bytes, md5 {file_md5(path)}" if path.stat().st_size else ""
 
 
 def _listing(numbers: list[Any]) -> str:
-    return (
-        str(numbers) if len(numbers) <= 8 else f"{len(numbers)} from {numbers[0]} to {numbers[-1]}, {digest(numbers)}"
-    )
+    """Return a short list in full, and a long one as its length, ends and digest."""
+    if len(numbers) <= 8:
+        return str(numbers)
+    return f"{len(numbers)} from {numbers[0]} to {numbers[-1]}, {digest(numbers)}"
 
 
 def _loses_depth(image: Any) -> bool:
-    """Pillow has no mode for several channels of 16 bits, and keeps only their upper halves."""
+    """Whether Pillow would drop bits: it has no mode for several 16-bit channels, and keeps their upper 8 bits."""
     bits = getattr(image, "tag_v2", {}).get(258, ())  # TIFF's BitsPerSample.
-    is_deep = 16 in bits or any(";16B" in str(tile.args) for tile in image.tile)
-    return is_deep and len(image.getbands()) > 1
+    has_16_bits = 16 in bits or any(";16B" in str(tile.args) for tile in image.tile)
+    return has_16_bits and len(image.getbands()) > 1
 
 
 def _picture(path: Path) -> Decoded:
     from PIL import Image, ImageSequence
 
     with Image.open(path) as image:
-        mode, is_deep, info = image.mode, _loses_depth(image), dict(image.info)
-        has_palette, pages, durations = mode in ("P", "PA"), [], []
+        mode, loses_depth, info = image.mode, _loses_depth(image), dict(image.info)
+        has_palette = mode in ("P", "PA")
+        pages, durations = [], []
         for page in ImageSequence.Iterator(image):
             pages.append(np.asarray(page.convert("RGBA") if has_palette or page.mode in ("P", "PA") else page))
             durations.append(page.info.get("duration"))
@@ -79,25 +83,25 @@ def _picture(path: Path) -> Decoded:
             "loops": info.get("loop") if len(pages) > 1 else None,
         }
     values: dict[str, Any]
-    if is_deep:
-        values = {"": _media(path).values[""][0] if len(pages) == 1 else _as_bytes(path)}
+    if loses_depth:  # FFmpeg keeps all 16 bits.
+        values = {"": _media(path).values[""][0] if len(pages) == 1 else _size_and_md5(path)}
     elif len({(page.shape, page.dtype) for page in pages}) > 1:
         values = {f"page {number}": page for number, page in enumerate(pages, 1)}
     else:
         values = {"": pages[0] if len(pages) == 1 else np.stack(pages)}
-    return Decoded(values, {name: str(value) for name, value in properties.items()}, mode in ("RGB", "RGBA"))
+    return Decoded(values, {name: str(value) for name, value in properties.items()}, is_signal=mode in ("RGB", "RGBA"))
 
 
 def _pixels(frame: Any) -> np.ndarray:
-    """Return RGB, with the frame's alpha and its bits beyond the eighth if it has them."""
+    """Return a video frame as RGB, or as RGBA if it has alpha. A frame of more than 8 bits comes back with 16."""
     parts = frame.format.components
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in parts) or len(parts) in (2, 4)
-    formats = ("rgb48le", "rgba64le") if max(part.bits for part in parts) > 8 else ("rgb24", "rgba")
-    return frame.to_ndarray(format=formats[has_alpha])
+    rgb, rgba = ("rgb48le", "rgba64le") if max(part.bits for part in parts) > 8 else ("rgb24", "rgba")
+    return frame.to_ndarray(format=rgba if has_alpha else rgb)
 
 
 def _frames(container: Any) -> Iterator[tuple[int, Any]]:
-    """Yield each frame with its stream's index. Of subtitles and other data, the packets stand for frames."""
+    """Yield (stream index, frame) for each frame. For subtitles and other data streams, yield the packets."""
     av = import_from_media_extra("av")
     # FFmpeg's own decoders for WebM drop the alpha channel.
     with_alpha = {
@@ -115,6 +119,7 @@ def _frames(container: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _media(path: Path) -> Decoded:
+    """Decode every stream of a video or sound file with FFmpeg."""
     av = import_from_media_extra("av")
     values: dict[str, Any] = {}
     properties: dict[str, Any] = {}
@@ -123,14 +128,15 @@ def _media(path: Path) -> Decoded:
     with path.open("rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
         contents: dict[int, list[Any]] = defaultdict(list)
         times: dict[int, list[float | None]] = defaultdict(list)
-        turns: dict[int, str] = {}
+        rotations: dict[int, str] = {}
         for index, frame in _frames(container):
             time_base = container.streams[index].time_base
             times[index].append(None if frame.pts is None else round(float(frame.pts * time_base), 3))
             if isinstance(frame, av.VideoFrame):
                 contents[index].append(_pixels(frame))
                 if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
-                    turns[index] = str((np.frombuffer(matrix, "=i4")[[0, 1, 3, 4]] / 65536).round(3).tolist())
+                    # The upper left 2x2 of the 3x3 matrix, whose entries are in 16.16 fixed point.
+                    rotations[index] = str((np.frombuffer(matrix, "=i4")[[0, 1, 3, 4]] / 65536).round(3).tolist())
             else:
                 contents[index].append(frame.to_ndarray() if isinstance(frame, av.AudioFrame) else bytes(frame))
         for number, stream in enumerate(container.streams.video, 1):
@@ -138,7 +144,7 @@ def _media(path: Path) -> Decoded:
             values[place.removeprefix(" of ")] = np.stack(contents.pop(stream.index))
             values[f"frame rate{place}"] = str(stream.average_rate)
             properties[f"frame times{place}"] = _listing(times[stream.index])
-            properties[f"rotation and mirroring{place}"] = turns.get(stream.index, "[1.0, 0.0, 0.0, 1.0]")
+            properties[f"rotation and mirroring{place}"] = rotations.get(stream.index, "[1.0, 0.0, 0.0, 1.0]")
             properties[f"shape of a pixel{place}"] = stream.sample_aspect_ratio or 1
         for number, stream in enumerate(container.streams.audio, 1):
             place = f" {number}" if number > 1 else ""
@@ -148,19 +154,20 @@ def _media(path: Path) -> Decoded:
             properties[f"channels of sound{place}"] = stream.codec_context.channels
             properties[f"start of sound{place}"] = times[stream.index][0]
         properties["other streams"] = [digest([packets, times[index]]) for index, packets in sorted(contents.items())]
-    return Decoded(values, {name: str(value) for name, value in properties.items()}, True, sounds)
+    return Decoded(values, {name: str(value) for name, value in properties.items()}, is_signal=True, sounds=sounds)
 
 
 def _tensors(path: Path) -> dict[str, Any]:
     from ..checkpoint.tensors import read_tensor
 
-    if (contents := read_contents(path)).faults:
+    contents = read_contents(path)
+    if contents.faults:
         raise ValueError(contents.faults[0])
     return {key: read_tensor(entry) for key, entry in contents.entries.items()}
 
 
 def _arrays(path: Path) -> dict[str, Any]:
-    """Calling `np.save` again on an open file appends an array, which one `np.load` would not see."""
+    """Read every array of a .npy file. Repeated `np.save` calls append arrays, and one `np.load` reads just one."""
     with path.open("rb") as file:
         arrays = [np.load(file, allow_pickle=False)]
         while file.peek(1):
@@ -181,20 +188,24 @@ def _data(path: Path) -> dict[str, Any]:
         return {"": json.dumps(json.loads(path.read_bytes()), indent=1, sort_keys=True, ensure_ascii=False)}
     if suffix in _TEXTS:
         return {"": path.read_bytes().decode(errors="backslashreplace").replace("\r\n", "\n")}
-    return {"": _as_bytes(path)}
+    return {"": _size_and_md5(path)}
 
 
 def decode(path: Path, name: str) -> Decoded:
-    """Return what a file holds, each part called `name` or `name: part`. An unknown type stands for its md5."""
+    """Decode a file, naming each of its parts `name` or `name: part`. A file of unknown type gives its size and md5."""
     suffix = path.suffix.lower()
     try:
-        found = _picture(path) if suffix in _PICTURES else _media(path) if suffix in _MEDIA else Decoded(_data(path))
+        if suffix in _PICTURES:
+            found = _picture(path)
+        elif suffix in _MEDIA:
+            found = _media(path)
+        else:
+            found = Decoded(_data(path))
     except Exception as error:  # Each decoder has errors of its own.
         raise ValueError(f"cannot read {path}: {error}") from None
 
     def named(parts: dict[str, Any]) -> dict[str, Any]:
         return {f"{name}: {part}" if part else name: value for part, value in parts.items()}
 
-    return Decoded(
-        named(found.values), named(found.properties), found.is_signal, [f"{name}: {x}" for x in found.sounds]
-    )
+    sounds = [f"{name}: {sound}" for sound in found.sounds]
+    return Decoded(named(found.values), named(found.properties), found.is_signal, sounds)

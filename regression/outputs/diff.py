@@ -1,4 +1,4 @@
-"""Two output folders, compared value by value."""
+"""Compares two output folders, value by value."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -28,31 +28,38 @@ class State(StrEnum):
 
 @dataclass(frozen=True)
 class Line:
+    """One line of a diff: the result of comparing one file, value or digest."""
+
     name: str
     state: State
     detail: str = ""
     values: tuple[Any, Any] | None = None
 
     def __str__(self) -> str:
-        return f"{self.state:<12}  {self.name}{': ' * bool(self.detail)}{self.detail}"
+        text = f"{self.state:<12}  {self.name}"
+        return f"{text}: {self.detail}" if self.detail else text
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)]
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def _same(a: Any, b: Any) -> bool:
-    """Whether their digests are equal. Arrays of numbers are compared directly, which needs no torch."""
+    """Whether two values have the same digest. Arrays of numbers are compared directly, which needs no torch."""
     if not all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in (a, b)):
         return digest(a) == digest(b)
     is_float = a.dtype.kind == "f"
     if a.dtype.name != b.dtype.name or not np.array_equal(a, b, equal_nan=is_float):
         return False
+    # 0.0 and -0.0 compare equal, but their digests differ.
     return not is_float or np.array_equal(np.signbit(a[a == 0]), np.signbit(b[a == 0]))
 
 
-def _are_alike(one: Decoded, other: Decoded, records: list[SampleRecord]) -> bool:
+def _within_encoder_noise(one: Decoded, other: Decoded, records: list[SampleRecord]) -> bool:
     """Whether two lossy files differ by no more than two encoders would make of the same input."""
     is_fine = all(record.is_high_quality for record in records)
     if lossy.moved(lossy.outlines(one, is_fine), lossy.outlines(other, is_fine)):
@@ -63,38 +70,40 @@ def _are_alike(one: Decoded, other: Decoded, records: list[SampleRecord]) -> boo
     return all(psnr is None or psnr >= lossy.FINE_PSNR for psnr in found)
 
 
-def _reasons(one: SampleRecord, other: SampleRecord) -> list[str]:
-    """Only the fields that both have: two programs do not record the same ones."""
-    first, second = (dict(_flat(record.args | record.context)) for record in (one, other))
+def _possible_causes(one: SampleRecord, other: SampleRecord) -> list[str]:
+    """List the arguments and settings that differ. Only shared fields count, since programs record different ones."""
+    first, second = (dict(_flatten(record.args | record.context)) for record in (one, other))
     shared = [name for name in first if name in second and name.rpartition(".")[2] not in LOCATION_FIELDS]
     return differences({name: first[name] for name in shared}, {name: second[name] for name in shared})
 
 
 @dataclass
 class FolderDiff:
+    """The differences between two folders. They are computed on construction, and `str()` gives the report."""
+
     a: Folder
     b: Folder
     tolerance: float | None = None
     min_psnr: float | None = None
     sides: tuple[str, str] = ("A", "B")
-    """What the lines call the two folders."""
+    """The names of the two folders in the printed lines."""
     lines: list[Line] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
-    """Arguments and settings that differ. They only explain."""
+    """The arguments and settings that differ. They may explain a failure, but never cause one."""
 
     def __post_init__(self) -> None:
         for name in self.a.files | self.b.files:
-            self._file(name)
+            self._compare_file(name)
         for prefix in self.a.records | self.b.records:
-            self._record(prefix)
+            self._compare_record(prefix)
         for side, folder in zip(self.sides, (self.a, self.b), strict=True):
-            self.lines += [
-                Line(name, State.DIFFERS, f"in the record of {side}, but not there") for name in folder.absent
-            ]
+            for name in folder.absent:
+                self.lines.append(Line(name, State.DIFFERS, f"in the record of {side}, but not there"))
         self.lines.sort(key=lambda line: line.name)
 
     @property
     def ok(self) -> bool:
+        """Whether something was compared and nothing differs."""
         states = {line.state for line in self.lines}
         return State.DIFFERS not in states and bool(states - {State.NOT_COMPARED})
 
@@ -118,64 +127,69 @@ class FolderDiff:
             return relative_error(a, b, largest) <= self.tolerance
         return error_between(a, b) <= self.tolerance
 
-    def _values(self, a: Decoded, b: Decoded, optional: bool = False, same: str = "") -> None:
+    def _compare_values(self, a: Decoded, b: Decoded, optional: bool = False, identical_detail: str = "") -> None:
+        """Add a line for each value. With `optional`, a value that only one side has is not a difference."""
         for name in a.values | b.values:
             if name not in a.values or name not in b.values:
-                self._one_sided(name, name in a.values, optional)
-            elif _same(*(pair := (a.values[name], b.values[name]))):
-                self.lines.append(Line(name, State.IDENTICAL, same))
+                self._add_one_sided(name, name in a.values, optional)
+                continue
+            pair = a.values[name], b.values[name]
+            if _same(*pair):
+                self.lines.append(Line(name, State.IDENTICAL, identical_detail))
             else:
                 found = measure(*pair)
                 close = self._is_close(*pair, found.psnr, a.is_signal and b.is_signal)
                 self.lines.append(Line(name, State.CLOSE if close else State.DIFFERS, found.summary, pair))
 
-    def _one_sided(self, name: str, in_a: bool, optional: bool = False) -> None:
-        self.lines.append(
-            Line(name, State.NOT_COMPARED if optional else State.DIFFERS, f"only in {self.sides[not in_a]}")
-        )
+    def _add_one_sided(self, name: str, in_a: bool, optional: bool = False) -> None:
+        side = self.sides[0] if in_a else self.sides[1]
+        self.lines.append(Line(name, State.NOT_COMPARED if optional else State.DIFFERS, f"only in {side}"))
 
-    def _file(self, name: str) -> None:
+    def _compare_file(self, name: str) -> None:
         a, b = self.a, self.b
         records = [record for record in (a.record_of(name), b.record_of(name)) if record]
         is_debug = len(records) == 2 and name.rpartition("/")[2] == DEBUG_FILE
         if name not in a.files or name not in b.files:
-            self._one_sided(name, name in a.files, is_debug)
+            self._add_one_sided(name, name in a.files, optional=is_debug)
             return
         if file_md5(a.files[name]) == file_md5(b.files[name]):
             self.lines.append(Line(name, State.IDENTICAL))
             return
         one, other = decode(a.files[name], name), decode(b.files[name], name)
-        self.lines += [
-            Line(part, State.DIFFERS, how) for part, how in lossy.moved(one.properties, other.properties).items()
-        ]
+        for part, how in lossy.moved(one.properties, other.properties).items():
+            self.lines.append(Line(part, State.DIFFERS, how))
         is_vouched_for = is_lossy(name) and a.is_vouched_for(name) and b.is_vouched_for(name)
-        if is_vouched_for and records[0].md5 == records[1].md5 and _are_alike(one, other, records):
-            self.lines.append(
-                Line(name, State.CLOSE, "identical before encoding, and within an encoder's noise after it")
-            )
-        else:  # Two programs do not keep the same tensors for debugging.
-            self._values(one, other, is_debug and not all(record.md5 for record in records), "once decoded")
+        if is_vouched_for and records[0].md5 == records[1].md5 and _within_encoder_noise(one, other, records):
+            detail = "identical before encoding, and within an encoder's noise after it"
+            self.lines.append(Line(name, State.CLOSE, detail))
+        else:
+            # A record without digests is upstream's, and upstream keeps other tensors in its debug file.
+            optional = is_debug and not all(record.md5 for record in records)
+            self._compare_values(one, other, optional, identical_detail="once decoded")
 
-    def _record(self, prefix: str) -> None:
+    def _compare_record(self, prefix: str) -> None:
         one, other, name = self.a.records.get(prefix), self.b.records.get(prefix), f"{prefix}record"
         if one is None or other is None:
-            self._one_sided(name, other is None)
+            self._add_one_sided(name, in_a=other is None)
             return
         if not one.status == other.status == "success":
             outcomes = " -> ".join(f"{record.status} {record.message}".strip() for record in (one, other))
             state = State.NOT_COMPARED if one.status == other.status == "skip" else State.DIFFERS
             self.lines.append(Line(f"{name}: status", state, outcomes))
         first, second = ({f"{name}: {key}": value for key, value in x.content.items()} for x in (one, other))
-        self._values(Decoded(first), Decoded(second))
-        self.reasons += [f"{prefix}{reason}" for reason in _reasons(one, other)]
+        self._compare_values(Decoded(first), Decoded(second))
+        self.reasons += [f"{prefix}{reason}" for reason in _possible_causes(one, other)]
         if one.md5 and other.md5:
             has_values = one.content or any(prefix + file in self.a.files for file in one.files)
-            self._digests(name, one.md5, other.md5, bool(has_values))
+            self._compare_digests(name, one.md5, other.md5, bool(has_values))
         elif one.md5 or other.md5:
-            self._one_sided(f"{name}: md5", bool(one.md5), optional=True)
+            self._add_one_sided(f"{name}: md5", bool(one.md5), optional=True)
 
-    def _digests(self, record: str, a: dict[str, str], b: dict[str, str], has_values: bool) -> None:
-        """A digest cannot be close. So with a tolerance the sample's values decide, if any of them were compared."""
+    def _compare_digests(self, record: str, a: dict[str, str], b: dict[str, str], has_values: bool) -> None:
+        """Add a line for each md5 of a record.
+
+        A tolerance cannot apply to a digest. So if one is given and the sample's values were compared, they decide.
+        """
         values_decide = has_values and (bool(self.tolerance) or self.min_psnr is not None)
         for key in a | b:
             name, detail = f"{record}: md5 of {key}", f"{a.get(key, 'absent')} -> {b.get(key, 'absent')}"

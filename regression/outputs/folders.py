@@ -1,4 +1,4 @@
-"""What an output folder holds: its files, and the records of its samples."""
+"""Lists the contents of an output folder: its files, and the records of its samples."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,14 +16,18 @@ IGNORED = ("*.log", ".*", "*/.*")
 class Folder:
     files: dict[str, Path] = field(default_factory=dict)
     records: dict[str, SampleRecord] = field(default_factory=dict)
-    """By the prefix that their files' names have: `name/`, or nothing for the folder itself."""
+    """Each sample's record, by the prefix of its files' names: `name/`, or "" for the folder itself."""
     absent: list[str] = field(default_factory=list)
     """Files that a record lists, and that are not there."""
     left_out: list[str] = field(default_factory=list)
+    """Files that match an ignore pattern."""
 
     @classmethod
     def read(cls, root: Path, ignore: Iterable[str] = ()) -> "Folder":
-        """Logs and hidden files are left out; so are timings, arguments and pickles where there are records."""
+        """List a folder, without logs, hidden files and what matches `ignore`.
+
+        If it holds sample records, their timings, arguments and pickles are left out too.
+        """
         if not root.is_dir():
             raise ValueError(f"{root} is not a folder")
         paths = files_under(root)
@@ -49,9 +53,10 @@ class Folder:
         return folder
 
     def record_of(self, name: str) -> SampleRecord | None:
+        """Return the record that lies in the same folder as this file, if there is one."""
         return self.records.get(name[: name.rfind("/") + 1])
 
     def is_vouched_for(self, name: str) -> bool:
-        """Whether a record has digests from before the encoder, and this is still the file that was written."""
+        """Whether the file's record has digests from before encoding, and the file is still as it was written."""
         record = self.record_of(name)
         return bool(record and record.md5 and record.file_md5.get(self.files[name].name) == file_md5(self.files[name]))

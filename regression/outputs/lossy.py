@@ -12,33 +12,33 @@ from ..values import preview
 from .decoding import Decoded
 
 FINE, COARSE = "fine-outline", "coarse-outline"
-"""The first word of an outline. It is fine if the encoder was asked for its high quality."""
+"""The first word of an outline's text: `FINE` if the file was encoded at high quality, and `COARSE` otherwise."""
 MAX_LEVELS = {FINE: (4, 1), COARSE: (20, 4)}
-"""How far the worst block and the mean block may move, of 255 levels. For sound, a level is a quarter of a dB."""
+"""The largest and the mean difference allowed between two outlines, of 255 levels. For sound, a level is 0.25 dB."""
 FINE_PSNR = 35
-"""What each frame must keep at high quality, in dB, where both files are at hand."""
+"""The lowest PSNR, in dB, allowed for any frame at high quality. It applies only where both files are available."""
 _BLOCK_SIDE, _CELLS, _WINDOWS, _QUIETEST_DB = 8, 3200, 32, -60
 
 
 def _picture_outline(pixels: np.ndarray) -> np.ndarray:
     """Return the mean colours of a grid over each frame. The more frames there are, the coarser it is."""
-    most = min(max(math.isqrt(_CELLS // len(pixels)), 2), 16)
-    grid = [min(max(side // _BLOCK_SIDE, 1), most) for side in pixels.shape[1:3]]
+    max_cells_per_side = min(max(math.isqrt(_CELLS // len(pixels)), 2), 16)
+    grid = [min(max(side // _BLOCK_SIDE, 1), max_cells_per_side) for side in pixels.shape[1:3]]
     white = np.iinfo(pixels.dtype).max
     return np.concatenate([preview.thumbnail(frame[None], (1, *grid), 0, white).ravel() for frame in pixels])
 
 
 def _sound_outline(sound: np.ndarray) -> np.ndarray:
-    """Return the loudness of each channel through time."""
-    full = 1 if sound.dtype.kind == "f" else np.iinfo(sound.dtype).max
-    windows = np.array_split(sound / full, min(_WINDOWS, sound.shape[1]), 1)
+    """Return the loudness of each channel in successive windows of time."""
+    full_scale = 1 if sound.dtype.kind == "f" else np.iinfo(sound.dtype).max
+    windows = np.array_split(sound / full_scale, min(_WINDOWS, sound.shape[1]), 1)
     power = np.array([np.square(window).mean(1) for window in windows])
     decibels = 10 * np.log10(power.clip(10 ** (_QUIETEST_DB / 10), 1))
     return (4 * (decibels - _QUIETEST_DB)).round().astype(np.uint8).ravel()
 
 
 def outlines(decoded: Decoded, is_fine: bool) -> dict[str, str]:
-    """Return a text for each value of a lossy file. `moved` compares two sets of them."""
+    """Describe each value of a lossy file as text: an array by its outline and shape. `moved` compares the results."""
     texts = {}
     for name, value in decoded.values.items():
         if not isinstance(value, np.ndarray):
@@ -55,7 +55,9 @@ def outlines(decoded: Decoded, is_fine: bool) -> dict[str, str]:
 
 
 def _difference(then: str, now: str) -> str:
-    (one_kind, _, one), (other_kind, _, other) = then.partition(" "), now.partition(" ")
+    """Say how two unequal texts differ, or return "" if they are outlines within an encoder's noise."""
+    one_kind, _, one = then.partition(" ")
+    other_kind, _, other = now.partition(" ")
     if not {one_kind, other_kind} <= MAX_LEVELS.keys():
         return f"{then:.80} -> {now:.80}"
     if len(one) != len(other):

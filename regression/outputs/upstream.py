@@ -25,7 +25,7 @@ _HIGH_QUALITY = {"image_save_quality": 95, "video_save_quality": 10}
 
 @dataclass
 class SampleRecord:
-    """A `sample_outputs.json`. Upstream's has no digests."""
+    """The contents of a `sample_outputs.json`. The ones that upstream writes have no digests."""
 
     status: str
     message: str
@@ -33,9 +33,11 @@ class SampleRecord:
     content: dict[str, Any]
     files: list[str]
     md5: dict[str, str]
+    """The digest of each output before it was encoded."""
     file_md5: dict[str, str]
+    """The md5 of each file as it was written."""
     context: dict[str, Any]
-    """What can explain a difference: the seed, weights, settings and environment."""
+    """The seed, weights, settings and environment, which may explain a difference."""
 
     @classmethod
     def read(cls, path: Path) -> "SampleRecord":

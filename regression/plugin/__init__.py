@@ -38,7 +38,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    # It is a note on what was checked, which a project that turns warnings into errors must not fail on.
+    # This warning only says what was checked, so it must not fail a project that turns warnings into errors.
     config.addinivalue_line("filterwarnings", r"always:portable\(\) ran compiled code eagerly")
     config.stash[_REPEATER] = Repeater(config)
     config.stash[_LISTINGS] = Listings()
@@ -47,7 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(probe)
         return
     config.pluginmanager.register(UnusedGoldens(config))
-    if not hasattr(config, "workerinput"):
+    if not hasattr(config, "workerinput"):  # Only xdist's workers have that attribute.
         config.pluginmanager.register(Failures(config))
         config.pluginmanager.register(AllSkipped())
 
@@ -57,9 +57,12 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 
 def _refuse_unasked_update(config: pytest.Config) -> None:
-    typed = any(str(argument).startswith("--snapshot-update") for argument in config.invocation_params.args)
+    """Raise in CI if an update flag comes from the configuration and not from the command line."""
+    is_on_command_line = any(
+        str(argument).startswith("--snapshot-update") for argument in config.invocation_params.args
+    )
     flags = UpdateFlags.of(config)
-    if in_ci() and (flags.update_all or flags.update_new) and not typed and _PROBE not in config.stash:
+    if in_ci() and (flags.update_all or flags.update_new) and not is_on_command_line and _PROBE not in config.stash:
         raise pytest.UsageError("in CI, goldens are not recorded because of addopts: the gate could never fail")
 
 
@@ -79,11 +82,12 @@ def golden(request: pytest.FixtureRequest) -> Iterator[Golden]:
     with recording(traced and not command.is_config(request.path)) as recorder:
         fixture = request.node.stash[_FIXTURE] = Golden(request.node, recorder, comparer, probe)
         yield fixture
-        fixture.raise_swallowed()  # Another fixture's teardown may have compared.
+        fixture.raise_swallowed()  # Another fixture may have made a comparison in its teardown.
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """Make the fixture's final checks after the test's body. A skip or an xfail must not hide a mismatch."""
     __tracebackhide__ = True
     try:
         yield

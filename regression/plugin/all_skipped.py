@@ -1,4 +1,4 @@
-"""A run in which every test was skipped, golden tests among them, has checked nothing and must not end with 0."""
+"""Fails a run in which golden tests were skipped and no test passed, because such a run has checked nothing."""
 
 import pytest
 

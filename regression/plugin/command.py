@@ -29,6 +29,8 @@ def is_config(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class Case:
+    """One `[cases.NAME]` table of a `regress.toml`."""
+
     command: list[str]
     inputs: list[str] = field(default_factory=list)
     ignore: list[str] = field(default_factory=list)
@@ -41,16 +43,18 @@ class Case:
 
     @classmethod
     def parse(cls, name: str, given: Any) -> "Case":
+        """Build a case from its TOML table, or raise a `ValueError` that says what is wrong with it."""
         known = {declared.name: declared for declared in fields(cls)}
         if not isinstance(given, dict) or "command" not in given:
             raise ValueError(f"case {name!r} needs a command")
         if unknown := given.keys() - known.keys():
             raise ValueError(f"case {name!r} has no option {min(unknown)!r}; choose from {', '.join(known)}")
-        case, valid = cls(**given), vars(cls([]))
+        case = cls(**given)
+        defaults = vars(cls(command=[]))
         for option, value in given.items():
-            if not has_types(cls, valid | {option: value}):
-                kind = known[option].type
-                kind = kind if known[option].default is MISSING else type(valid[option]).__name__
+            if not has_types(cls, defaults | {option: value}):
+                declared = known[option]
+                kind = declared.type if declared.default is MISSING else type(defaults[option]).__name__
                 raise ValueError(f"case {name!r}: {option} must be of type {kind}")
         if not case.command or not (case.stdout or case.uses("{out}")):
             raise ValueError(f"case {name!r}: the command must write to {{out}}, or the case set stdout = true")
@@ -59,21 +63,26 @@ class Case:
     def uses(self, placeholder: str) -> bool:
         return any(placeholder in text for text in (*self.command, *self.env.values()))
 
-    def check(self, golden: Golden, here: Path) -> None:
+    def check(self, golden: Golden, cwd: Path) -> None:
+        """Run the command in `cwd`, and compare what it writes with the golden."""
         __tracebackhide__ = True
         seed = golden.seed(self.seed) if self.uses("{seed}") else self.seed
         with TemporaryDirectory() as out:
             try:
-                golden.inputs(**{name: _identity(here / name) for name in self.inputs})
-                printed = self._run(here, {"{out}": out, "{seed}": str(seed), "{python}": sys.executable})
+                golden.inputs(**{name: _input_md5s(cwd / name) for name in self.inputs})
+                printed = self._run(cwd, {"{out}": out, "{seed}": str(seed), "{python}": sys.executable})
                 outputs = self._outputs(golden, Folder.read(Path(out), self.ignore))
-                if not (outputs := outputs | ({"stdout": printed} if self.stdout else {})):
+                if self.stdout:
+                    outputs["stdout"] = printed
+                if not outputs:
                     raise ValueError("the command wrote no file to {out}, or only ignored ones")
             except (ValueError, OSError, subprocess.TimeoutExpired) as error:
                 raise pytest.fail.Exception(str(error), pytrace=False) from None
         assert outputs == (golden.native(self.device) if self.native else golden)
 
-    def _run(self, here: Path, values: dict[str, str]) -> str:
+    def _run(self, cwd: Path, values: dict[str, str]) -> str:
+        """Run the command with its placeholders replaced by `values`, and return what it printed."""
+
         def fill(text: str) -> str:
             for placeholder, value in values.items():
                 text = text.replace(placeholder, value)
@@ -81,7 +90,7 @@ class Case:
 
         done = subprocess.run(
             list(map(fill, self.command)),
-            cwd=here,
+            cwd=cwd,
             env=os.environ | {name: fill(value) for name, value in self.env.items()},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -94,6 +103,7 @@ class Case:
         return done.stdout.replace(values["{out}"], "{out}")
 
     def _outputs(self, golden: Golden, folder: Folder) -> dict[str, Any]:
+        """Return the values to compare, and give `golden` the properties and outlines of the media files."""
         if folder.absent:
             raise ValueError(f"{folder.absent[0]} is in its sample's record, but was not written")
         outputs: dict[str, Any] = {}
@@ -113,11 +123,12 @@ class Case:
         return outputs
 
 
-def _identity(path: Path) -> Any:
+def _input_md5s(path: Path) -> Any:
+    """Return the md5 of a file, or of each file in a folder, apart from hidden ones and `__pycache__`."""
     if path.is_dir():
         files = (Path(name) for name, file in files_under(path).items() if file.exists())
-        shown = (x for x in files if not any(part.startswith(".") or part == "__pycache__" for part in x.parts))
-        return {file.as_posix(): file_md5(path / file) for file in shown}
+        visible = (x for x in files if not any(part.startswith(".") or part == "__pycache__" for part in x.parts))
+        return {file.as_posix(): file_md5(path / file) for file in visible}
     return file_md5(path)
 
 
@@ -132,6 +143,8 @@ def read_cases(path: Path) -> dict[str, Case]:
 
 
 class CommandFile(ModuleWithoutPython):
+    """Collects a `regress.toml`, with one test for each case."""
+
     def collect(self) -> list[pytest.Item]:
         try:
             cases = read_cases(self.path)

@@ -1,4 +1,4 @@
-"""Compares one test's records with its golden files, and writes what follows from that: goldens or pending ones."""
+"""Compares one test's records with its golden files, and writes new goldens or pending goldens as needed."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -31,7 +31,7 @@ def declares_golden(item: pytest.Item) -> bool:
 
 @dataclass(frozen=True)
 class UpdateFlags:
-    """What syrupy's flags ask for."""
+    """The updates that syrupy's `--snapshot-*` flags ask for."""
 
     update_all: bool
     update_new: bool
@@ -45,6 +45,8 @@ class UpdateFlags:
 
 
 class Comparer:
+    """Reads, judges and writes the golden files of one test."""
+
     def __init__(self, item: pytest.Item, repeater: Repeater, listings: store.Listings) -> None:
         self._item, self._repeater, self._listings = item, repeater, listings
         self._config, self._root, self._flags = item.config, item.config.rootpath, UpdateFlags.of(item.config)
@@ -52,7 +54,7 @@ class Comparer:
         self.notes = Notes()
 
     def discard_pending(self) -> None:
-        """Delete what an earlier run of the test left, which must not outlive the code that gave it."""
+        """Delete the test's pending goldens from an earlier run, because the code may have changed since."""
         first = pending.path_of(self._root, store.relative(self._config, store.path_of(self._item)))
         with suppress(OSError):
             for path in {first, *self._listings.files(first, pending.SUFFIX)}:
@@ -85,7 +87,10 @@ class Comparer:
             pending.cache_outputs(self._root, store.relative(self._config, path), record, outputs)
 
     def _refresh(self, path: Path, stored: Record, record: Record) -> None:
-        """The digests hold. When updating, rewrite the golden if the parts that only explain are out of date."""
+        """Handle a golden whose digests match, but whose other parts, such as the call trace, may be stale.
+
+        When updating, rewrite it. Otherwise, only note that it is stale.
+        """
         __tracebackhide__ = True
         trace_is_stale = bool(record.calls) and (stored.modules, stored.calls) != (record.modules, record.calls)
         is_stale = trace_is_stale or (bool(record.media) and not stored.media)
@@ -95,7 +100,7 @@ class Comparer:
             self._write(path, record)
 
     def _record(self, path: Path, record: Record, outputs: Mapping[str, Any]) -> None:
-        """Make the record the golden, if it shows something and repeats in a fresh process."""
+        """Write the record as the golden, unless its outputs have flaws or it fails the checks in a fresh process."""
         __tracebackhide__ = True
         if found := _flaws(outputs):
             self.fail(path, f"not recorded: {found}")
@@ -116,18 +121,19 @@ class Comparer:
         self, path: Path, problem: str, record: Record, outputs: Mapping[str, Any], expected: str | None
     ) -> NoReturn:
         __tracebackhide__ = True
-        left = pending.Pending(self._item.nodeid, store.relative(self._config, path), problem, record.dumps(), expected)
+        golden = store.relative(self._config, path)
+        entry = pending.Pending(self._item.nodeid, golden, problem, record.dumps(), expected)
         if found := _flaws(outputs):
-            left.status, left.reason = pending.Status.REJECTED, found
+            entry.status, entry.reason = pending.Status.REJECTED, found
         try:
-            pending.save_pending(self._root, left, outputs)
-            self.notes.pending_paths.append(left.golden)
+            pending.save_pending(self._root, entry, outputs)
+            self.notes.pending_paths.append(entry.golden)
         except OSError as error:
             problem += f"\n  no pending golden could be written: {error}"
         self.fail(path, problem)
 
     def finish(self, compared: list[Path]) -> None:
-        """The test's body has passed. Deal with goldens that it did not use, and skip it if a native one was absent."""
+        """Once the test's body has passed, fail on or delete its unused goldens, and skip if it lacked a native one."""
         __tracebackhide__ = True
         used = set(map(store.in_any_environment, compared))
         for path in sorted(self._listings.files(store.path_of(self._item), ".json")):

@@ -19,22 +19,26 @@ from .recorder import Recorder
 
 
 class Golden:
-    """A mismatch raises at once, and again when the test ends. So it counts with no `assert`, and if it was caught."""
+    """Compares a test's values with its golden files: `assert value == golden`.
 
-    __array_ufunc__ = None  # Makes `array == golden` come here.
+    A mismatch raises at once, and again when the test ends. So it fails the test even if there is no `assert`, or if
+    the error was caught.
+    """
+
+    __array_ufunc__ = None  # Makes NumPy hand `array == golden` to our `__eq__`.
 
     def __init__(self, item: pytest.Item, recorder: Recorder, comparer: Comparer, probe: Probe | None) -> None:
         self._item, self._recorder, self._probe = item, recorder, probe
         self.comparer = comparer
         self._compared: dict[str, Path] = {}
-        """The goldens used so far, by their names as a file system that ignores case sees them."""
+        """The goldens used so far, by casefolded file name, because some file systems ignore case."""
         self._unnamed, self._lock = count(), Lock()
         self._error: BaseException | None = None
         if not probe:
             comparer.discard_pending()
 
     def seed(self, seed: int = 0) -> int:
-        """The seed to run with. Before a golden is recorded, the case is also run with another and must differ."""
+        """Return the seed to run with. Before a golden is recorded, a run with another seed must give other outputs."""
         self._recorder.seed = seed + (self._probe.variant.seed_shift if self._probe else 0)
         return self._recorder.seed
 
@@ -59,17 +63,17 @@ class Golden:
         self._recorder.shown |= values
 
     def describe_media(self, texts: Mapping[str, str]) -> None:
-        """Record the properties and outlines of written files. They are compared as `lossy.moved` does it."""
+        """Record the properties and outlines of written files. `lossy.moved` compares them with the stored ones."""
         self._recorder.media |= texts
 
     def __call__(self, name: str) -> "_Named":
-        """One of several goldens in a test: `assert logits == golden("logits")`."""
+        """Return a named golden, for a test that has several: `assert logits == golden("logits")`."""
         if not name or name.isdigit():
             raise ValueError(f"a golden cannot be named {name!r}: numbers belong to the unnamed ones")
         return _Named(self, name)
 
     def native(self, device: Any = None, name: str = "") -> "_Named":
-        """A golden of this exact environment, as it is now: `assert logits == golden.native(device)`."""
+        """Return a golden that holds only for the current environment: `assert logits == golden.native(device)`."""
         return _Named(self, name, environment(device))
 
     def __eq__(self, value: object) -> bool:
@@ -84,6 +88,10 @@ class Golden:
         return "golden"
 
     def compare(self, value: Any, index: int | str, exact: Environment | None = None) -> bool:
+        """Compare a value with the golden of this number or name, and return True or raise.
+
+        `exact` is the environment of a native golden.
+        """
         __tracebackhide__ = True
         try:
             with self._lock:
@@ -93,7 +101,7 @@ class Golden:
             raise
 
     def forget_error(self) -> None:
-        """Called when the test has failed anyway."""
+        """Drop the saved error, so that a test which has already failed does not raise it again."""
         self._error = None
 
     def raise_swallowed(self) -> None:
@@ -135,6 +143,8 @@ class Golden:
 
 @dataclass(eq=False)
 class _Named:
+    """A named or native golden, as `golden(name)` and `golden.native()` return it."""
+
     golden: Golden
     name: str
     exact: Environment | None = None

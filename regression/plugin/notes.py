@@ -1,4 +1,4 @@
-"""What the fixture tells the rest of the plugin about a test. It travels on the test's report, as xdist requires."""
+"""Notes from the fixture to the rest of the plugin. They travel on the test's report, which xdist passes on."""
 
 from dataclasses import asdict, dataclass, field
 
@@ -11,11 +11,11 @@ _ATTRIBUTE = "golden_notes"
 class Notes:
     uses_golden: bool = True
     pending_paths: list[str] = field(default_factory=list)
-    """The goldens for which the test left a pending one."""
+    """The paths of the goldens for which the test wrote a pending golden."""
     written: int = 0
-    """How many golden files it wrote."""
+    """How many golden files the test wrote."""
     is_stale: bool = False
-    """Whether a golden held, though its module calls have changed or it lacks the properties of files."""
+    """Whether a golden matched, but has an outdated call trace or lacks the properties of media files."""
     lacks_native_golden: bool = False
 
     def attach_to(self, report: pytest.TestReport) -> None:

@@ -16,6 +16,8 @@ MAX_SAMPLED_STAGES = 48
 
 
 class Recorder:
+    """Accumulates a test's seed, inputs, stages and module calls."""
+
     def __init__(self, trace: Trace) -> None:
         self.seed: int | None = None
         self.inputs: dict[str, str] = {}
@@ -30,10 +32,13 @@ class Recorder:
 
     def _on_stage(self, name: str, value: Any) -> None:
         self.log.close(name)
-        if len(self._samples) < MAX_SAMPLED_STAGES and len(numbers := preview.sample(value, preview.STAGE_VALUES)):
-            self._samples[name] = preview.pack(numbers)
+        if len(self._samples) < MAX_SAMPLED_STAGES:
+            numbers = preview.sample(value, preview.STAGE_VALUES)
+            if len(numbers):
+                self._samples[name] = preview.pack(numbers)
 
     def record(self, outputs: Mapping[str, Any], environment: Environment) -> Record:
+        """Return the record of these outputs and of all that the test has done so far."""
         modules, lines = call_trace.encode(self.log.calls)
         return Record(
             portable=VERSION if self._used_portable() else None,
@@ -54,6 +59,7 @@ class Recorder:
 
 @contextmanager
 def recording(trace_modules: bool) -> Iterator[Recorder]:
+    """Yield a recorder of the block's stages and, with `trace_modules`, of its module calls."""
     with ExitStack() as stack:
         recorder = Recorder(stack.enter_context(tracing()))
         if trace_modules:

@@ -19,11 +19,13 @@ class UnusedGoldens:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._owners: set[Path] = set()
+        """The path of the first golden of each test that declares the fixture."""
         self._other_tests: dict[Path, list[pytest.Item]] = defaultdict(list)
-        """By module, the tests that do not declare the fixture. Only a run shows whether one fetches it by name."""
+        """Module -> its tests that do not declare the fixture. Only a run shows whether one fetches it by name."""
         self._in_doubt: dict[str, list[str]] = defaultdict(list)
-        """The goldens of such tests, by node id."""
+        """Node id -> the goldens of such a test. They are unused if it passes without the fixture."""
         self._whole_modules: set[Path] = set()
+        """The modules of which every test was collected."""
         self._unused: set[str] = set()
         self._deleted = False
 
@@ -44,7 +46,7 @@ class UnusedGoldens:
 
     def pytest_collection_finish(self) -> None:
         config = self._config
-        if getattr(config.option, "lf", False):  # Drops tests before they are seen.
+        if getattr(config.option, "lf", False):  # `--last-failed` drops tests before this plugin sees them.
             self._whole_modules.clear()
         named = [argument.partition("::")[0] for argument in config.args if "::" in argument]
         self._whole_modules -= {Path(os.path.normpath(config.invocation_params.dir / name)) for name in named}
@@ -67,6 +69,7 @@ class UnusedGoldens:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
+        """Take over the unused goldens that an xdist worker found."""
         self._unused.update(getattr(node, "workeroutput", {}).get(_KEY, ()))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -84,9 +87,10 @@ class UnusedGoldens:
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._unused:
-            title = (
-                "deleted unused goldens" if self._deleted else "FAILED: unused goldens (--snapshot-update deletes them)"
-            )
+            if self._deleted:
+                title = "deleted unused goldens"
+            else:
+                title = "FAILED: unused goldens (--snapshot-update deletes them)"
             terminalreporter.write_sep("-", title, red=not self._deleted)
             for golden in sorted(self._unused):
                 terminalreporter.write_line(os.path.relpath(golden, self._config.rootpath))

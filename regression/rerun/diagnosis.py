@@ -1,4 +1,7 @@
-"""Why a case does not repeat. It is run with every suspect held still, and then with one let loose at a time."""
+"""Finds why a case does not repeat.
+
+The case runs with every suspected source of variation held fixed, and then with one of them changed at a time.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,17 +10,17 @@ from ..golden.record import Record
 from ..golden.verdict import changes, origin
 from .probe import Variant
 
-_STILL = Variant(global_seed=1, deterministic=True, fill_memory=True)
-_LOOSE = Variant(global_seed=1)
+_CONTROLLED = Variant(global_seed=1, deterministic=True, fill_memory=True)
+_ANY_KERNEL = Variant(global_seed=1)
 TRIALS = {
-    "warm-up": _STILL,  # What is imported or built on first use may draw from the global RNG.
-    "still": _STILL,
-    "still again": _STILL,
-    "other seed": replace(_STILL, global_seed=2),
-    "unfilled": replace(_STILL, fill_memory=False),
-    "untraced": replace(_STILL, traced=False),
-    "any kernel": _LOOSE,
-    "any kernel again": _LOOSE,
+    "warm-up": _CONTROLLED,  # What is imported or built on first use may draw from the global RNG.
+    "still": _CONTROLLED,
+    "still again": _CONTROLLED,
+    "other seed": replace(_CONTROLLED, global_seed=2),
+    "unfilled": replace(_CONTROLLED, fill_memory=False),
+    "untraced": replace(_CONTROLLED, traced=False),
+    "any kernel": _ANY_KERNEL,
+    "any kernel again": _ANY_KERNEL,
 }
 _CAUSES = {
     ("still", "other seed"): "the global RNG was used: the result follows the global seeds of torch, NumPy or `random`",
@@ -25,7 +28,7 @@ _CAUSES = {
     ("still", "untraced"): "tracing the modules changes the result; set golden_trace = false",
 }
 _KERNEL = "a kernel is not deterministic: the result repeats under torch.use_deterministic_algorithms(True) only"
-_WILD = (
+_UNCONTROLLED = (
     "a kernel with no deterministic form, or state that the test does not reset (a clock, a counter, an unseeded "
     "generator): the result varies with the global seeds fixed, memory filled and deterministic algorithms on"
 )
@@ -48,16 +51,25 @@ def portability_cause(here: Record, elsewhere: Record) -> list[str]:
 
 
 def causes(records: Mapping[str, Record | None]) -> list[str]:
-    """`records` has an entry for each of the trials: None if the case did not get as far as its comparison."""
+    """Explain why a case does not repeat.
+
+    `records` has an entry for each of `TRIALS`, which is None if the case did not get as far as its comparison.
+    """
 
     def finding(first: str, second: str, cause: str) -> list[str]:
+        """Return the lines that report `cause` if the two trials gave different results."""
         one, other = records[first], records[second]
         if (one and one.results) == (other and other.results):
             return []
-        return [f"cause: {cause}", *(f"  {line}" for line in (origin(one, other) if one and other else ()))]
+        lines = [f"cause: {cause}"]
+        if one and other:
+            lines += [f"  {line}" for line in origin(one, other)]
+        return lines
 
     if not any(records.values()):
         return ["the cause is unknown: the case did not finish when it was run to find it"]
-    found = finding("still", "still again", _WILD)
-    found = found or [line for pair, cause in _CAUSES.items() for line in finding(*pair, cause)]
-    return found or finding("any kernel", "any kernel again", _KERNEL) or [f"cause: {_OUTSIDE}"]
+    if found := finding("still", "still again", _UNCONTROLLED):
+        return found
+    if found := [line for pair, cause in _CAUSES.items() for line in finding(*pair, cause)]:
+        return found
+    return finding("any kernel", "any kernel again", _KERNEL) or [f"cause: {_OUTSIDE}"]

@@ -15,11 +15,12 @@ _NUMPY = "NPY_DISABLE_CPU_FEATURES"
 
 
 def other_threads(environment: Environment) -> int:
+    """Return a thread count that differs from that of `environment`."""
     return 2 if environment.get("threads") == 1 else 1
 
 
 def other_kernels(environment: Environment) -> dict[str, str | None]:
-    """Return the variables to set, and with None those to unset, for a machine unlike the one of `environment`."""
+    """Return environment variables that select other kernels and another thread count. None means to unset one."""
     is_x86 = platform.machine() in ("x86_64", "AMD64")
     extensions = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])  # type: ignore[call-overload]
     plainest = _PLAINEST | (_PLAINEST_X86 if is_x86 else _PLAINEST_ARM) | {_NUMPY: " ".join(extensions)}

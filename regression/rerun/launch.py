@@ -1,4 +1,4 @@
-"""The one routine that starts pytest in another process."""
+"""Starts pytest in another process, for rechecks, `regress compare` and `regress gate`."""
 
 import json
 import os

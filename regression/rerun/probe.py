@@ -23,7 +23,7 @@ class Variant:
     """One way to run the tests."""
 
     seed_shift: int = 0
-    """If not 0, only the tests that asked for a seed run."""
+    """Added to what `golden.seed` returns. If it is not 0, only the tests that call `golden.seed` run."""
     traced: bool = True
     global_seed: int | None = None
     deterministic: bool = False
@@ -32,6 +32,7 @@ class Variant:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Seed the global RNGs, and apply the thread count and the determinism settings for the block."""
         torch = sys.modules.get("torch")
         if self.global_seed is not None:
             random.seed(self.global_seed)
@@ -43,7 +44,8 @@ class Variant:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self.threads)
             if torch and self.deterministic:
-                settings, warn_only = torch.utils.deterministic, torch.is_deterministic_algorithms_warn_only_enabled()
+                settings = torch.utils.deterministic
+                warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
                 before = torch.are_deterministic_algorithms_enabled()
                 stack.callback(torch.use_deterministic_algorithms, before, warn_only=warn_only)
                 stack.callback(setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory)
@@ -54,32 +56,40 @@ class Variant:
 
 @dataclass
 class Result:
+    """How one test ended in a probe's run."""
+
     outcome: Literal["passed", "failed", "skipped"] = "passed"
-    """As pytest reports it."""
+    """The outcome that pytest reports."""
     duration: float = 0.0
     message: str = ""
     records: dict[str, Record] = field(default_factory=dict)
-    """By the golden's path under the root directory."""
+    """The test's records, by the path of their golden under the root directory."""
 
 
 @dataclass(eq=False)
 class Probe:
+    """A pytest plugin that runs the chosen tests once for each variant, and writes their results to a file."""
+
     tests: list[str] | None
-    """Node ids, or None for all that are selected."""
+    """The node ids to run, or None for all selected tests."""
     results: str
+    """The path of the JSON Lines file to write."""
     reverse: bool = False
     variants: list[dict[str, Any]] = field(default_factory=lambda: [{}])
+    """The fields of each `Variant` to run the tests under."""
 
     def __post_init__(self) -> None:
-        self.variant, self._number = Variant(), 0
+        self.variant, self._variant_index = Variant(), 0
         self._result, self._seeded = Result(), set[str]()
 
     @classmethod
     def from_environment(cls) -> "Probe | None":
+        """Return the probe that the parent process asked for, if any. Child processes do not inherit the request."""
         request = os.environ.pop(VARIABLE, None)
         return cls(**json.loads(Path(request).read_text(encoding="utf-8"))) if request else None
 
     def report(self, test: str, golden: str, record: Record) -> None:
+        """Add a record to the result of the running test."""
         self._result.records[golden] = record
         if record.seed is not None:
             self._seeded.add(test)
@@ -96,9 +106,9 @@ class Probe:
             self._write(report.nodeid)
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        """All fixtures are torn down between two variants."""
+        """Run the tests once for each variant. All fixtures are torn down between two variants."""
         for number, options in enumerate(self.variants):
-            self.variant, self._number = Variant(**options), number
+            self.variant, self._variant_index = Variant(**options), number
             items = [item for item in session.items if not self.variant.seed_shift or item.nodeid in self._seeded]
             for item, following in zip(items, [*items[1:], None], strict=False):
                 with self.variant.applied():
@@ -120,13 +130,18 @@ class Probe:
         result, self._result = self._result, Result()
         records = {golden: record.dumps() for golden, record in result.records.items()}
         with Path(self.results).open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"test": test, "variant": self._number} | vars(result) | {"records": records}) + "\n")
+            file.write(
+                json.dumps({"test": test, "variant": self._variant_index} | vars(result) | {"records": records}) + "\n"
+            )
 
 
 def read_results(path: str | os.PathLike[str], variant: int = 0) -> dict[str, Result]:
-    """By node id. A test that did not end has no entry."""
+    """Return the results of one variant by node id. A test that did not finish has no entry."""
+    if not Path(path).exists():
+        return {}
     results = {}
-    for line in Path(path).read_text(encoding="utf-8").split("\n")[:-1] if Path(path).exists() else ():
+    complete_lines = Path(path).read_text(encoding="utf-8").split("\n")[:-1]
+    for line in complete_lines:
         entry = json.loads(line)
         if entry.pop("variant") == variant:
             test, records = entry.pop("test"), entry.pop("records")

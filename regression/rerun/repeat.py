@@ -20,7 +20,7 @@ from . import diagnosis, kernels
 from .launch import run_pytest
 from .probe import Probe, Result, Variant, read_results
 
-# Untraced, which also shows that tracing did not change the result.
+# The rerun, and the run with another seed. Both are untraced, which also shows that tracing did not change the result.
 _CHECKS = (Variant(traced=False), Variant(traced=False, seed_shift=1))
 MAX_DIAGNOSES = 3
 
@@ -41,12 +41,14 @@ class Rejection:
 
     @property
     def explains_a_failure(self) -> bool:
-        """Whether this, and not a change in the code, may be why the result differs from its golden."""
+        """Whether this cause, and not a change in the code, may be why the result differs from its golden."""
         return self.cause in (Cause.NOT_REPEATABLE, Cause.NOT_PORTABLE)
 
 
 @dataclass
 class _Run:
+    """The results of one fresh process, for each variant by node id, and the end of its log."""
+
     variants: list[dict[str, Result]]
     log: str
 
@@ -63,13 +65,18 @@ def _agree(record: Record, other: Record) -> bool:
 
 @dataclass
 class Repeater:
+    """Checks results by running their tests again in fresh processes, and reuses those runs within a session."""
+
     config: pytest.Config
     _runs: dict[tuple[str, bool], _Run] = field(default_factory=dict)
-    """By test, and by whether the process ran as another machine."""
+    """The finished runs, by test and by whether the process had other kernels and another thread count."""
     _diagnoses: int = 0
 
     def check(self, test: str, golden: str, record: Record, sibling_tests: Iterable[str]) -> Rejection | None:
-        """Return why `record` must not become the golden, if it must not. One process serves `sibling_tests` too."""
+        """Return why `record` must not become the golden, or None if it may.
+
+        `sibling_tests` run in the same process, so that checking them later needs no new one.
+        """
         tests = [test, *sibling_tests]
         is_portable = record.portable is not None and not is_native(Path(golden))
         elsewhere = self._run(tests, record.environment) if is_portable else None
@@ -91,6 +98,7 @@ class Repeater:
 
     @staticmethod
     def _check_seed(run: _Run, test: str, golden: str, record: Record) -> Rejection | None:
+        """Reject a seeded result unless the run with another seed gave other outputs."""
         if record.seed is None:
             return None
         if (other := run.record(1, test, golden)) is None:
@@ -102,15 +110,16 @@ class Repeater:
         return None
 
     def _run(self, tests: list[str], unlike: Environment | None) -> _Run:
-        """Return the run of the first of `tests`, which is started for all of them if there is none yet."""
-        if (tests[0], unlike is not None) not in self._runs:
+        """Return the run that holds the first of `tests`. If there is none yet, start one for all of them."""
+        has_other_kernels = unlike is not None
+        if (tests[0], has_other_kernels) not in self._runs:
             run = self._launch(tests, _CHECKS, unlike)
-            self._runs |= {(test, unlike is not None): run for test in tests}
-        return self._runs[tests[0], unlike is not None]
+            self._runs |= {(test, has_other_kernels): run for test in tests}
+        return self._runs[tests[0], has_other_kernels]
 
     def _why_not_portable(self, test: str, golden: str, record: Record, other: Record) -> list[str]:
         self._diagnoses += 1
-        if self._diagnoses <= MAX_DIAGNOSES:  # Once more with tracing, which names the module.
+        if self._diagnoses <= MAX_DIAGNOSES:  # Run once more with tracing, to name the module that differs.
             other = self._launch([test], [Variant()], record.environment).record(0, test, golden) or other
         return diagnosis.portability_cause(record, other)
 
@@ -122,7 +131,10 @@ class Repeater:
         return diagnosis.causes({name: run.record(i, test, golden) for i, name in enumerate(diagnosis.TRIALS)})
 
     def _launch(self, tests: list[str], variants: Sequence[Variant], unlike: Environment | None = None) -> _Run:
-        """With `unlike`, the process has other kernels and another thread count than that environment."""
+        """Run the tests in a fresh process, once for each variant.
+
+        With `unlike`, the process has other kernels and another thread count than that environment.
+        """
         changed = {} if unlike is None else kernels.other_kernels(unlike)
         if unlike is not None:
             variants = [replace(variant, threads=kernels.other_threads(unlike)) for variant in variants]

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _results(text: str | None) -> object:
+    """Return the seed and digests in a golden's text, the text itself if it is damaged, or None for no golden."""
     try:
         record = None if text is None else Record.loads(text)
     except DamagedGolden:
@@ -29,31 +30,44 @@ def _results(text: str | None) -> object:
 
 @dataclass
 class _Candidate:
+    """A golden that has one or more pending versions."""
+
     root: Path
     versions: list[pending.Pending]
-    """One for each machine that left it."""
+    """One version for each machine that left this pending golden."""
 
     @property
     def best(self) -> pending.Pending:
+        """The first version that is ready, or the first of all if none is."""
         return min(self.versions, key=lambda version: version.status is not Status.READY)
 
     @property
     def path(self) -> Path:
         return self.root / self.best.golden
 
-    def _is_a_place_for_it(self) -> bool:
-        """A download must not be able to write just anywhere: only to `<folder>/<its test module>/<name>.json`."""
+    def _has_valid_path(self) -> bool:
+        """Whether the path is `<folder>/<its test module>/<name>.json` under the root.
+
+        A pending golden may be a download, which must not be able to write anywhere else.
+        """
         module = PurePosixPath(self.best.test.partition("::")[0])
-        folder = (module.with_suffix("") if module.suffix == ".py" else module).parts
-        above = PurePosixPath(self.best.golden).parent.parts
-        inside = all(x.resolve().is_relative_to(self.root.resolve()) for x in (self.path, self.root / module))
-        named = self.path.suffix == ".json" and len(above) > len(folder) and above[-len(folder) :] == folder
-        return inside and named and module.suffix in (".py", ".toml") and (self.root / module).is_file()
+        module_parts = (module.with_suffix("") if module.suffix == ".py" else module).parts
+        folder_parts = PurePosixPath(self.best.golden).parent.parts
+        is_under_root = all(x.resolve().is_relative_to(self.root.resolve()) for x in (self.path, self.root / module))
+        depth = len(module_parts)
+        is_in_module_folder = len(folder_parts) > depth and folder_parts[-depth:] == module_parts
+        return (
+            is_under_root
+            and self.path.suffix == ".json"
+            and is_in_module_folder
+            and module.suffix in (".py", ".toml")
+            and (self.root / module).is_file()
+        )
 
     def refusal(self) -> str | None:
         """Return why it cannot be accepted, or None if it can."""
         best = self.best
-        if not self._is_a_place_for_it():
+        if not self._has_valid_path():
             return f"it is not the golden of a test under {self.root}; see --root"
         for version in self.versions:
             if version.status is Status.REJECTED or (version.status is Status.UNCHECKED and version is best):

@@ -30,7 +30,10 @@ def run(options: argparse.Namespace) -> int:
     if unknown := set(options.case) - cases.keys():
         raise ValueError(f"there is no case {min(unknown)!r}; choose from {', '.join(cases)}")
     targets = [f"{config}::{case}" for case in options.case] or [str(config)]
-    flags = [f"--rootdir={find_root(config.parent)}", "-rfEs", *["--snapshot-update"] * options.update]
-    flags += [] if entry_points(group="pytest11", name=_PLUGIN) else ["-p", _PLUGIN]
+    flags = [f"--rootdir={find_root(config.parent)}", "-rfEs"]
+    if options.update:
+        flags.append("--snapshot-update")
+    if not entry_points(group="pytest11", name=_PLUGIN):
+        flags += ["-p", _PLUGIN]
     status = run_pytest([*targets, *flags]).status
-    return {0: 0, 1: 1, 5: 1}.get(status, 2)  # With 5, pytest says that it checked nothing.
+    return {0: 0, 1: 1, 5: 1}.get(status, 2)  # pytest exits with 5 if it checked nothing, which fails the gate.

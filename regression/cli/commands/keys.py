@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _split(flag: str, form: str, texts: list[str]) -> Iterator[tuple[str, str]]:
-    """The regular expression may hold `=` itself."""
+    """Split each value of a flag into the two parts of `form`, so that the regular expression may contain `=`."""
     for text in texts:
         first, separator, second = text.rpartition("=") if form.startswith("REGEX") else text.partition("=")
         if not (first and separator):

@@ -19,6 +19,7 @@ def run(options: argparse.Namespace) -> int:
 
     root = options.root or find_root(Path.cwd())
     sections = [report.case_section(found) for found in pending.gather(root, options.sources, options.only)]
-    report.write(output := options.output or work_folder(root) / "report.html", sections)
+    output = options.output or work_folder(root) / "report.html"
+    report.write(output, sections)
     print(f"{output}: {len(sections)} failed comparisons")
     return 0
