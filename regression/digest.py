@@ -1,4 +1,4 @@
-"""Values to md5s. The encoding is part of the golden format, and docs/goldens.md states it."""
+"""Computes the md5 of a value. The encoding is part of the golden format, and docs/goldens.md specifies it."""
 
 import dataclasses
 import hashlib
@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def _is(value: object, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing: a value cannot come from a module that is not loaded."""
+def _isinstance_lazy(value: object, module: str, name: str) -> bool:
+    """Test `isinstance` without importing `module`: a value cannot come from a module that is not loaded."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
@@ -21,19 +21,19 @@ def dtype_name(dtype: object) -> str:
 
 
 def plain(value: Any) -> Any:
-    """One level of `value` as a tensor, a mapping, a sequence or a Python scalar."""
-    if _is(value, "numpy", "ndarray") or _is(value, "numpy", "generic"):
+    """Convert `value` to a tensor, a mapping, a sequence or a Python scalar. Nested values are left as they are."""
+    if _isinstance_lazy(value, "numpy", "ndarray") or _isinstance_lazy(value, "numpy", "generic"):
         import numpy as np
         import torch
 
-        if _is(value, "numpy.ma", "MaskedArray") and np.ma.is_masked(value):
+        if _isinstance_lazy(value, "numpy.ma", "MaskedArray") and np.ma.is_masked(value):
             return {"data": value.filled(0), "mask": value.mask}
         if value.dtype.kind in "USO":
             return value.tolist()
         return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
     if is_module(value):
         return value.state_dict()
-    if _is(value, "PIL.Image", "Image"):
+    if _isinstance_lazy(value, "PIL.Image", "Image"):
         import numpy as np
 
         return plain(np.asarray(value.convert("RGBA") if value.mode in ("P", "PA") else value))
@@ -43,21 +43,25 @@ def plain(value: Any) -> Any:
 
 
 def is_tensor(value: object) -> bool:
-    return _is(value, "torch", "Tensor")
+    return _isinstance_lazy(value, "torch", "Tensor")
 
 
 def is_module(value: object) -> bool:
-    return _is(value, "torch.nn", "Module")
+    return _isinstance_lazy(value, "torch.nn", "Module")
 
 
 def unobserved() -> AbstractContextManager[None]:
-    """Hide our own bookkeeping from torch modes, which would slow it down or count it. Not for tensor subclasses."""
+    """Hide our own tensor ops from torch modes, which would slow them down or count them.
+
+    Do not use it on tensor subclasses, whose own dispatch is switched off too.
+    """
     from ._internal.torch_compat import no_modes
 
     return no_modes()
 
 
 def tensor_bytes(x: "Tensor") -> Any:
+    """Return a tensor's bytes in row-major order, with one bit pattern for all NaNs of 16 bits or more."""
     import torch
 
     if x.is_meta or x.is_quantized or x.layout != torch.strided:
@@ -75,9 +79,10 @@ def tensor_bytes(x: "Tensor") -> Any:
 
 
 def digest(value: Any) -> str:
-    """The md5 of a tensor with its dtype and shape, or of any nest of tensors, arrays, images, text and numbers.
+    """Return the md5 of a tensor, or of any nest of tensors, arrays, images, text and numbers.
 
-    Device, strides and the order of a mapping's keys do not count. Anything else is refused, not guessed at.
+    A tensor's dtype and shape count. Its device and strides do not, nor does the order of a mapping's keys. A value of
+    any other type raises TypeError.
     """
     value = plain(value)
     body: Any

@@ -1,4 +1,7 @@
-"""What can move the bits of native arithmetic. Only the fields named here are read, so a record holds no secret."""
+"""Describes the hardware, versions and settings that can change the bits of native arithmetic.
+
+Only the fields and environment variables named here are read, so a record holds no secret.
+"""
 
 import os
 import platform
@@ -26,19 +29,20 @@ _VARIABLES = (
     "ONEDNN_MAX_CPU_ISA",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
 )
-_OPTIONAL = ("device", "gpu", "cuda", "cudnn")
-_PROCESSOR = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+_OPTIONAL_FIELDS = ("device", "gpu", "cuda", "cudnn")
+_CPUINFO_FIELDS = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
 _ATTENTION = ("flash", "mem_efficient", "cudnn", "math")
 
 
 @cache
 def _processor() -> str:
-    """Virtual machines give many processors one name, so the family and model numbers are added."""
+    """Return the CPU's name, with its family and model numbers: virtual machines give many CPUs one name."""
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        first = {
-            key.strip(): value.strip() for key, _, value in (x.partition(":") for x in takewhile(str.strip, lines))
-        }
-        if found := [first[key] for key in _PROCESSOR if key in first]:
+        first_cpu = {}
+        for line in takewhile(str.strip, lines):  # A blank line ends the first CPU's entry.
+            key, _, value = line.partition(":")
+            first_cpu[key.strip()] = value.strip()
+        if found := [first_cpu[key] for key in _CPUINFO_FIELDS if key in first_cpu]:
             return " ".join(found)
     if platform.system() == "Darwin":
         with suppress(OSError, subprocess.CalledProcessError):
@@ -47,9 +51,9 @@ def _processor() -> str:
 
 
 def environment(device: Any = None) -> Environment:
-    """The machine, versions and torch settings now in force.
+    """Return the machine, the versions and the torch settings now in force.
 
-    The GPU is described if `device` is one or, with no `device`, once the process has used CUDA.
+    The GPU is included if `device` is a CUDA device or, with no `device`, once the process has used CUDA.
     """
     import numpy
     import torch
@@ -88,22 +92,27 @@ def environment(device: Any = None) -> Environment:
 
 
 def identity(record: Environment) -> str:
-    """Names an exact environment."""
+    """Return a short hash that identifies this exact environment."""
     return digest(record)[:10]
 
 
 def matches(record: Environment, selector: str) -> bool:
-    """`selector` is `field=pattern; field=pattern`, with shell wildcards. The field `id` is the whole identity."""
-    fields, held = record | {"id": identity(record)}, []
+    """Return whether `record` matches every part of `selector`.
+
+    A selector reads `field=pattern; field=pattern`, with shell wildcards. The field `id` is `identity(record)`.
+    """
+    fields = record | {"id": identity(record)}
+    matched = []
     for part in selector.split(";"):
         name, separator, pattern = (text.strip() for text in part.partition("="))
-        if not separator or name not in (*fields, *_OPTIONAL, *_VARIABLES):
+        if not separator or name not in (*fields, *_OPTIONAL_FIELDS, *_VARIABLES):
             raise ValueError(f"{part.strip()!r} is not FIELD=PATTERN with a field among {', '.join(fields)}, gpu, cuda")
-        held.append(name in fields and fnmatchcase(str(fields[name]).lower(), pattern.lower()))
-    return all(held)
+        matched.append(name in fields and fnmatchcase(str(fields[name]).lower(), pattern.lower()))
+    return all(matched)
 
 
 def differences(then: Environment, now: Environment) -> list[str]:
+    """Return a line `field: old -> new` for each field that differs."""
     names = {**then, **now}
     return [f"{name}: {then.get(name)} -> {now.get(name)}" for name in names if then.get(name) != now.get(name)]
 

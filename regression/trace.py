@@ -1,4 +1,4 @@
-"""The stages of a run. Code marks them with `stage`, which costs nothing unless something is listening."""
+"""Records the stages of a run. Code marks them with `stage`, which does nothing outside `tracing`."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -9,17 +9,20 @@ from typing import Any
 from .digest import digest
 
 SINGLE_STEPS = 64
-"""Later repeats of a stage share a digest, in blocks that double, so that a long run has a small golden."""
+"""How many repeats of a stage get their own digest. Later ones share one per doubling block, to keep goldens small."""
 
 
 @dataclass
 class Trace:
+    """The digests of the stages that a run has reached."""
+
     stages: dict[str, str] = field(default_factory=dict)
     """Name -> digest, in the order reached. The n-th repeat of a name is `name #n`, and a block is `name #65-128`."""
     on_stage: Callable[[str, Any], object] = lambda name, value: None
     _seen: Counter[str] = field(default_factory=Counter)
 
     def add(self, name: str, md5: str, value: Any) -> None:
+        """Record one occurrence of a stage, and pass its value to `on_stage`."""
         self._seen[name] += 1
         if (step := self._seen[name]) > SINGLE_STEPS:
             last = 1 << (step - 1).bit_length()
@@ -43,6 +46,7 @@ def stage(name: str, value: Any) -> None:
 
 @contextmanager
 def tracing() -> Iterator[Trace]:
+    """Collect every `stage` call made during the block into a new `Trace`."""
     _listening.append(trace := Trace())
     try:
         yield trace
@@ -51,8 +55,9 @@ def tracing() -> Iterator[Trace]:
 
 
 def step_of(key: str, keys: Iterable[str]) -> str:
-    """`'velocity', step 3` for one of the `keys` of a trace; a stage that is reached once has no step."""
+    """Describe one of a trace's `keys`, as in `'velocity', step 3`. A stage that occurs once gets no step number."""
     name, separator, step = key.rpartition(" #")
     if separator and step.replace("-", "").isdecimal():
-        return f"{name!r}, step{'s' * ('-' in step)} {step}"
+        noun = "steps" if "-" in step else "step"
+        return f"{name!r}, {noun} {step}"
     return f"{key!r}, step 1" if f"{key} #2" in keys else repr(key)

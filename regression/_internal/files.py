@@ -1,4 +1,4 @@
-"""Listing files, writing them safely, and the folder that holds what is not committed."""
+"""Lists files, writes them atomically, and locates `.regress`, the folder for data that is not committed."""
 
 import os
 import shutil
@@ -13,13 +13,18 @@ _ATTEMPTS = 100
 
 
 def partial_name(path: Path) -> str:
-    """A hidden name for `path` while it is being written. Every run finds the same one, and it is never too long."""
+    """Return a hidden name to use while `path` is being written. It is short, and the same in every run."""
     return f".partial-{zlib.crc32(os.fsencode(path.name)):08x}"
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Also removes what a killed writer of `path` left. A live writer that loses its file to that writes it again."""
-    partial = path.with_name(partial_name(path)) / uuid.uuid4().hex  # In a folder, so that no other is searched.
+    """Write `data` to `path` so that no reader sees a partial file.
+
+    This also removes what a killed writer of `path` left behind. A concurrent writer that loses its temporary file to
+    that cleanup tries again.
+    """
+    # The temporary file has a folder of its own, so that leftovers are found without listing `path.parent`.
+    partial = path.with_name(partial_name(path)) / uuid.uuid4().hex
     try:
         for _ in range(_ATTEMPTS):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,25 +51,28 @@ def stamp(path: Path) -> tuple[int, int] | None:
 def files_under(root: Path) -> dict[str, Path]:
     """Return every file by its name relative to `root`, sorted. Linked folders are entered, and broken links listed."""
 
-    def walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    def walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
         for path in sorted(folder.iterdir()):
             if not path.is_dir():
                 if path.is_file() or not path.exists():  # Reading a pipe or a device may never end.
                     yield path
-            elif (real := path.resolve()) not in above:
-                yield from walk(path, above | {real})
+            elif (real := path.resolve()) not in ancestors:
+                yield from walk(path, ancestors | {real})
 
     return {path.relative_to(root).as_posix(): path for path in walk(root, frozenset([root.resolve()]))}
 
 
 def work_folder(root: Path) -> Path:
-    """Made on first use. It hides itself from git."""
+    """Return the `.regress` folder under `root`. On first use, create it with a .gitignore that hides it."""
     if not (ignore := root / FOLDER / ".gitignore").exists():
         write_atomically(ignore, b"*\n")
     return ignore.parent
 
 
 def find_root(start: Path) -> Path:
-    """Where pytest would have its root directory, for a command that is run in `start`."""
-    marks = (FOLDER, "pytest.toml", "pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg", "setup.py", ".git")
-    return next((folder for folder in (start, *start.parents) if any((folder / x).exists() for x in marks)), start)
+    """Return the folder that pytest would take as its root directory, for a command that is run in `start`."""
+    markers = (FOLDER, "pytest.toml", "pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg", "setup.py", ".git")
+    for folder in (start, *start.parents):
+        if any((folder / marker).exists() for marker in markers):
+            return folder
+    return start

@@ -1,4 +1,4 @@
-"""The tensors that a live module holds, and the memory behind them."""
+"""Finds the tensors that a live module holds, and the memory behind them."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
@@ -8,10 +8,12 @@ from torch import Tensor, UntypedStorage, nn
 
 from .torch_compat import children_by_name, coo_parts, has_storage
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 class NamedTensor(NamedTuple):
+    """A tensor with its dotted name and the module that holds it. It is unrelated to torch's named dimensions."""
+
     name: str
     tensor: Tensor
     kind: Literal["parameter", "buffer", "attribute"]
@@ -19,17 +21,23 @@ class NamedTensor(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The bytes from a tensor's first element to its last. Storages compare by identity, also on the meta device."""
+    """The range of bytes in a storage from a tensor's first element to its last.
+
+    Storages compare by identity, even on the meta device.
+    """
 
     storage: UntypedStorage
     start: int
     stop: int
 
 
-def named_tensors(module: nn.Module, prefix: str = "", above: tuple[object, ...] = ()) -> Iterator[NamedTensor]:
-    """Parameters, buffers, and the tensors in plain attributes, lists and dicts. A shared one has several names."""
+def named_tensors(module: nn.Module, prefix: str = "", ancestors: tuple[object, ...] = ()) -> Iterator[NamedTensor]:
+    """Yield the parameters, the buffers, and the tensors in plain attributes, lists and dicts, recursively.
 
-    def within(name: str, value: Any, path: tuple[object, ...]) -> Iterator[NamedTensor]:
+    A shared tensor is yielded once for each of its names. `ancestors` holds the enclosing objects, to stop at cycles.
+    """
+
+    def search(name: str, value: Any, path: tuple[object, ...]) -> Iterator[NamedTensor]:
         if isinstance(value, Tensor):
             yield NamedTensor(name, value, "attribute", module)
         elif isinstance(value, nn.Module | dict | list | tuple) and not any(value is seen for seen in path):
@@ -37,19 +45,22 @@ def named_tensors(module: nn.Module, prefix: str = "", above: tuple[object, ...]
                 yield from named_tensors(value, f"{name}.", path)
             else:
                 for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                    yield from within(f"{name}.{key}", item, (*path, value))
+                    yield from search(f"{name}.{key}", item, (*path, value))
 
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         yield NamedTensor(prefix + name, parameter, "parameter", module)
     for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
         yield NamedTensor(prefix + name, buffer, "buffer", module)
-    attributes = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+    attributes = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
     for name, value in (*children_by_name(module).items(), *attributes.items()):
-        yield from within(prefix + name, value, (*above, module))
+        yield from search(prefix + name, value, (*ancestors, module))
 
 
 def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
-    """The plain tensors that hold the data: itself, a DTensor's shard, a quantised or sparse tensor's pieces."""
+    """Yield the dense tensors that hold the data of `tensor`.
+
+    That is the tensor itself, a DTensor's local shard, or the components of a quantized or sparse tensor.
+    """
     if nn.parameter.is_lazy(tensor):
         return
     if hasattr(tensor, "__tensor_flatten__"):
@@ -67,6 +78,7 @@ def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def spans(tensor: Tensor) -> Iterator[Span]:
+    """Yield the byte range of each non-empty dense part of `tensor`."""
     for part in dense_parts(tensor):
         if part.numel():
             first, width = int(part.storage_offset()), part.element_size()

@@ -1,4 +1,4 @@
-"""Dotted names, grouped by the modules that hold them."""
+"""Groups dotted names, such as state-dict keys, by the modules that hold them."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -6,19 +6,19 @@ from itertools import accumulate
 
 
 def lineage(name: str) -> list[str]:
-    """`a.b.c` -> `a`, `a.b`, `a.b.c`."""
-    return list(accumulate(name.split("."), lambda above, segment: f"{above}.{segment}"))
+    """Return every dotted prefix of a name: `a.b.c` gives `a`, `a.b` and `a.b.c`."""
+    return list(accumulate(name.split("."), lambda parent, segment: f"{parent}.{segment}"))
 
 
 def starred(name: str) -> str:
-    """`layers.3.mlp` -> `layers.*.mlp`."""
+    """Replace each numeric segment with a star: `layers.3.mlp` gives `layers.*.mlp`."""
     return ".".join("*" if segment.isdecimal() else segment for segment in name.split("."))
 
 
 def by_module(names: Iterable[str], others: Iterable[str]) -> dict[str, list[str]]:
-    """Put each name under its outermost module that holds none of `others`; if there is none, it stands alone.
+    """Group each name under its outermost module that holds none of `others`, or alone if there is no such module.
 
-    Modules that differ only in their numbers are one group, with `*` where they differ.
+    Modules that differ only in their numbers form one group, with `*` where they differ.
     """
     shared = {module for name in others for module in lineage(name)}
     alike: dict[str, dict[str, str]] = defaultdict(dict)

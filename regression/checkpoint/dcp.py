@@ -26,7 +26,7 @@ _DTYPE = re.compile(r"bool|(b?float|u?int|complex)\d+\w*")
 
 
 class _Inert:
-    """Keeps whatever state the pickle gives it."""
+    """A stand-in for a pickled class. It ignores its arguments and keeps whatever state the pickle gives it."""
 
     state: Any = None
 
@@ -49,7 +49,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _entries(folder: Path, metadata: dict[str, Any]) -> dict[str, Entry]:
-    places: dict[tuple[str, Any], tuple[Path, int, int]] = {}
+    """Convert the state of DCP's unpickled `Metadata` object to an `Entry` for each key."""
+    places: dict[tuple[str, Any], tuple[Path, int, int]] = {}  # (key, offsets) -> (file, start, length)
     files: dict[str, Path] = {}
     for index, info in metadata["storage_data"].items():
         name = info.state["relative_path"]
@@ -61,9 +62,11 @@ def _entries(folder: Path, metadata: dict[str, Any]) -> dict[str, Entry]:
         places[index.state["fqn"], index.state.get("offset")] = files[name], start, length
 
     def chunks(key: str, boxes: list[tuple[Any, Any]]) -> tuple[Chunk, ...]:
-        """A box with no bytes on record is left out, and so shows as a gap."""
+        """Return a chunk for each (offsets, sizes) box. One with no stored bytes is left out, and shows as a gap."""
         stored = [(offsets, sizes, places[key, offsets]) for offsets, sizes in boxes if (key, offsets) in places]
-        return tuple(Chunk(shape_of(o or ()), shape_of(s), *place, archived=True) for o, s, place in stored)
+        return tuple(
+            Chunk(shape_of(offsets or ()), shape_of(sizes), *place, archived=True) for offsets, sizes, place in stored
+        )
 
     entries = {}
     for key, item in metadata["state_dict_metadata"].items():
@@ -77,7 +80,7 @@ def _entries(folder: Path, metadata: dict[str, Any]) -> dict[str, Entry]:
 
 
 def _is_raw(entries: dict[str, Entry]) -> bool:
-    """Whether each chunk is just as long as its elements, with no room for the `torch.save` archive around them."""
+    """Return whether every chunk is exactly as long as its elements, leaving no room for a `torch.save` archive."""
 
     def has_no_archive(chunk: Chunk, dtype: str) -> bool:
         bits = re.search(r"\d+", dtype)
@@ -88,6 +91,7 @@ def _is_raw(entries: dict[str, Entry]) -> bool:
 
 
 def read(folder: Path) -> Contents:
+    """Read the metadata of the DCP checkpoint in `folder`, and check that its data files are long enough."""
     path = folder / METADATA
     if path.stat().st_size > MAX_METADATA_BYTES:
         raise CheckpointError(f"{path} is larger than the limit of {MAX_METADATA_BYTES} bytes")

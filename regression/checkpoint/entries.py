@@ -1,4 +1,4 @@
-"""The description of a checkpoint that both formats share."""
+"""The description of a checkpoint, common to DCP and safetensors."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class CheckpointError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """A box of a tensor, and the bytes that hold it."""
+    """A rectangular block of a tensor, and the range of bytes in a file that holds it."""
 
     offsets: Shape
     sizes: Shape
@@ -31,19 +31,22 @@ class Chunk:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """The shape, dtype and location of what is stored under one key."""
+
     shape: Shape
     dtype: str
-    """As torch names it, without `torch.`; `object` for what is not a tensor."""
+    """torch's name for the dtype, without `torch.`, or `object` for a value that is not a tensor."""
     chunks: tuple[Chunk, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
 
     def is_tiled(self) -> bool:
-        """Whether the chunks cover every element exactly once.
+        """Return whether the chunks cover every element exactly once.
 
-        A box is the signed sum of the orthants at its corners, so the boxes tile the tensor exactly when their signed
-        corners cancel down to its own. That takes time in proportion to the number of chunks.
+        By inclusion-exclusion, a box is the signed sum of the orthants at its corners. So the boxes tile the tensor
+        exactly when their signed corners cancel down to those of the whole tensor. The time is linear in the number of
+        chunks.
         """
         if not prod(self.shape):
             return True
@@ -51,24 +54,29 @@ class Entry:
         whole = ((0,) * len(self.shape), self.shape)
         if len(boxes) < 2 or any(len(part) != len(self.shape) for box in boxes for part in box):
             return boxes == {whole}
-        cut = [d for d, size in enumerate(self.shape) if any((box[0][d], box[1][d]) != (0, size) for box in boxes)]
-        if len(cut) > 8:
+        split_dims = []
+        for d, size in enumerate(self.shape):
+            if any((offsets[d], sizes[d]) != (0, size) for offsets, sizes in boxes):
+                split_dims.append(d)
+        if len(split_dims) > 8:
             raise CheckpointError("a tensor is cut along more than 8 dimensions")
         corners: Counter[Shape] = Counter()
         for (offsets, sizes), weight in (*((box, 1) for box in boxes), (whole, -1)):
-            for far in product((0, 1), repeat=len(cut)):
-                corner = tuple(offsets[d] + sizes[d] * is_far for d, is_far in zip(cut, far, strict=True))
+            for far in product((0, 1), repeat=len(split_dims)):  # 1 picks the far end of a dimension.
+                corner = tuple(offsets[d] + sizes[d] * is_far for d, is_far in zip(split_dims, far, strict=True))
                 corners[corner] += weight * (-1) ** sum(far)
         return not any(corners.values())
 
 
 @dataclass
 class Contents:
+    """The entries of a checkpoint by key, and the faults found in its files."""
+
     entries: dict[str, Entry] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
-    """Missing, short or contradictory files."""
+    """A message for each file that is missing, truncated or in conflict with another."""
     stamps: dict[Path, tuple[int, int] | None] = field(default_factory=dict, compare=False)
-    """The size and time of each file when its metadata was read."""
+    """The size and modification time of each file when its metadata was read."""
 
     def check_files(self) -> None:
         """Add a fault for each file that is absent or ends before its last chunk does."""
@@ -91,13 +99,17 @@ class Contents:
 
 
 def inside(folder: Path, name: str) -> Path:
-    """A file that metadata names. Only the name is judged, so the links in a Hugging Face cache still work."""
+    """Return `folder / name` for a file that metadata names, and raise if the name points outside `folder`.
+
+    Symbolic links are not resolved, so those in a Hugging Face cache still work.
+    """
     if PureWindowsPath(name).anchor or ".." in PurePosixPath(name.replace("\\", "/")).parts:
         raise CheckpointError(f"the metadata in {folder} points outside it, to {name!r}")
     return folder / name
 
 
 def shape_of(values: object) -> Shape:
+    """Return `values` as a tuple, and raise ValueError unless they are all non-negative integers."""
     if not isinstance(values, list | tuple) or not all(type(value) is int and value >= 0 for value in values):
         raise ValueError(f"{values!r:.80} is not a list of sizes")
     return tuple(values)

@@ -1,4 +1,4 @@
-"""Reads some rows of a tensor, touching no others. That is all that one rank of a sharded model needs."""
+"""Reads a range of rows of a stored tensor, which is all that one rank of a sharded model needs."""
 
 import io
 import zipfile
@@ -12,11 +12,11 @@ from torch import Tensor
 from .entries import CheckpointError, Chunk, Entry
 from .tensors import read_tensor
 
-_ZIP_HEADER = 30  # Bytes before a member's name. The last four are the lengths of the name and of its padding.
+_ZIP_HEADER = 30  # The bytes of a zip header before the member's name. The last four give the name and padding lengths.
 
 
 class _Window(io.RawIOBase):
-    """A chunk's bytes as a file of their own."""
+    """A read-only file object over the bytes of one chunk."""
 
     def __init__(self, file: Any, chunk: Chunk) -> None:
         self._file, self._start, self._stop = file, chunk.start, chunk.start + chunk.length
@@ -30,17 +30,20 @@ class _Window(io.RawIOBase):
         return self._file.readinto(memoryview(buffer)[: max(self._stop - self._file.tell(), 0)])
 
 
-def _unpacked(chunk: Chunk, dtype: torch.dtype) -> Chunk:
-    """Where the elements of a `torch.save` archive lie, if they are stored plainly; otherwise the chunk as it is."""
+def _as_raw_chunk(chunk: Chunk, dtype: torch.dtype) -> Chunk:
+    """Return a chunk that points at the raw elements inside a `torch.save` archive.
+
+    If they are compressed, not contiguous or not what the metadata says, return `chunk` unchanged.
+    """
     with chunk.file.open("rb", buffering=0) as file:
         window: Any = _Window(file, chunk)
         try:
             tensor = torch.load(window, map_location="meta", weights_only=True)
             (member,) = (info for info in zipfile.ZipFile(window).infolist() if "/data/" in info.filename)
-            plain = (tensor.shape, tensor.dtype, tensor.nbytes) == (chunk.sizes, dtype, member.file_size)
+            as_described = (tensor.shape, tensor.dtype, tensor.nbytes) == (chunk.sizes, dtype, member.file_size)
         except Exception as error:  # torch raises several kinds for a damaged archive.
             raise CheckpointError(f"{chunk.file} is damaged at byte {chunk.start} ({type(error).__name__})") from None
-        if not (plain and tensor.is_contiguous() and member.compress_type == zipfile.ZIP_STORED):
+        if not (as_described and tensor.is_contiguous() and member.compress_type == zipfile.ZIP_STORED):
             return chunk
         window.seek(member.header_offset + _ZIP_HEADER - 4)
         skipped = _ZIP_HEADER + sum(int.from_bytes(window.read(2), "little") for _ in range(2))
@@ -48,7 +51,10 @@ def _unpacked(chunk: Chunk, dtype: torch.dtype) -> Chunk:
 
 
 def read_rows(entry: Entry, start: int, stop: int) -> Tensor:
-    """`read_tensor(entry)[start:stop]`, for 0 <= start <= stop <= rows."""
+    """Return `read_tensor(entry)[start:stop]`, for 0 <= start <= stop <= the number of rows.
+
+    Other rows are read only if they are in the same archive and it does not store its elements raw.
+    """
     dtype = getattr(torch, entry.dtype, None)
     if not isinstance(dtype, torch.dtype) or not entry.is_tiled():
         raise CheckpointError(f"cannot read {entry}: it is not a complete tensor of a known type")
@@ -57,11 +63,15 @@ def read_rows(entry: Entry, start: int, stop: int) -> Tensor:
         first, last = max(start - chunk.offsets[0], 0), min(stop - chunk.offsets[0], chunk.sizes[0])
         if first >= last or not prod(chunk.sizes):
             continue
-        place = (chunk.offsets[0] + first - start, *chunk.offsets[1:])
-        chunk, sizes = _unpacked(chunk, dtype) if chunk.archived else chunk, (last - first, *chunk.sizes[1:])
-        if not chunk.archived:
-            row = chunk.length // chunk.sizes[0]
-            chunk, first = replace(chunk, sizes=sizes, start=chunk.start + first * row, length=sizes[0] * row), 0
+        offsets = (chunk.offsets[0] + first - start, *chunk.offsets[1:])
+        sizes = (last - first, *chunk.sizes[1:])
+        if chunk.archived:
+            chunk = _as_raw_chunk(chunk, dtype)
+        if not chunk.archived:  # Raw elements can be narrowed to the wanted rows before they are read.
+            row_bytes = chunk.length // chunk.sizes[0]
+            chunk = replace(chunk, sizes=sizes, start=chunk.start + first * row_bytes, length=sizes[0] * row_bytes)
+            first = 0
         part = read_tensor(Entry(chunk.sizes, entry.dtype, (replace(chunk, offsets=(0,) * len(sizes)),)))
-        rows[tuple(slice(at, at + size) for at, size in zip(place, sizes, strict=True))] = part[first:][: sizes[0]]
+        box = tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+        rows[box] = part[first:][: sizes[0]]
     return rows

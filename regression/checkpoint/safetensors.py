@@ -1,4 +1,4 @@
-"""Reads safetensors headers. The library's reader would reject a short file without saying which keys it held."""
+"""Reads safetensors headers. The library's reader would reject a truncated file without listing its keys."""
 
 import json
 from collections.abc import Iterable
@@ -34,7 +34,7 @@ def _entry(key: str, item: dict[str, Any], path: Path, data_start: int) -> Entry
     dtype, bits = _DTYPES[item["dtype"]]
     if 8 * (end - begin) != prod(shape) * bits:
         raise ValueError(f"{key} has {end - begin} bytes for {dtype} {list(shape)}")
-    if bits == 4:  # One element of torch's is two of the format's.
+    if bits == 4:  # torch packs two 4-bit numbers into one element, and safetensors counts each.
         if shape[-1] % 2:
             raise ValueError(f"{key} has rows of {shape[-1]} 4-bit numbers, which torch cannot hold")
         shape = (*shape[:-1], shape[-1] // 2)
@@ -42,6 +42,7 @@ def _entry(key: str, item: dict[str, Any], path: Path, data_start: int) -> Entry
 
 
 def _header(path: Path) -> dict[str, Entry]:
+    """Return the entries of one file, and raise if its header is invalid."""
     with path.open("rb", buffering=0) as file:
         prefix = file.read(8)
         length = int.from_bytes(prefix, "little")
@@ -57,7 +58,8 @@ def _header(path: Path) -> dict[str, Entry]:
         raise ValueError("its __metadata__ holds something other than text")
     entries = {key: _entry(key, item, path, end) for key, item in items.items()}
     # The library loads a file only if its tensors lie end to end and fill it.
-    for start, size, key in sorted((x.chunks[0].start, x.chunks[0].length, key) for key, x in entries.items()):
+    extents = sorted((entry.chunks[0].start, entry.chunks[0].length, key) for key, entry in entries.items())
+    for start, size, key in extents:
         if start != end:
             raise ValueError(f"{key} starts at byte {start}, and what comes before it ends at {end}")
         end += size
@@ -67,6 +69,7 @@ def _header(path: Path) -> dict[str, Entry]:
 
 
 def read_files(paths: Iterable[Path]) -> Contents:
+    """Merge the headers of several files. An unreadable file or a repeated key is recorded as a fault."""
     contents = Contents()
     for path in paths:
         try:
@@ -85,6 +88,7 @@ def read_files(paths: Iterable[Path]) -> Contents:
 
 
 def _weight_map(index: Path) -> dict[str, Path]:
+    """Return the shard that the index names for each key."""
     try:
         names = json.loads(index.read_bytes())["weight_map"]
         files = {name: inside(index.parent, name) for name in set(names.values())}
@@ -96,11 +100,14 @@ def _weight_map(index: Path) -> dict[str, Path]:
 
 
 def read_index(index: Path) -> Contents:
-    """The shards' headers say what exists. A key that is not where the index places it is a fault."""
-    promised = _weight_map(index)
-    contents = read_files(sorted(set(promised.values())))
+    """Read the shards that an index names.
+
+    The entries come from the shards' headers. A key that is not in the shard where the index places it is a fault.
+    """
+    weight_map = _weight_map(index)
+    contents = read_files(sorted(set(weight_map.values())))
     if not contents.faults:  # A damaged shard is named once, not for each of its keys.
-        for key, file in promised.items():
+        for key, file in weight_map.items():
             if key not in contents.entries or contents.entries[key].chunks[0].file != file:
                 contents.faults.append(f"{index} places {key} in {file.name}, which does not hold it")
     return contents

@@ -1,4 +1,4 @@
-"""Reads one tensor of a checkpoint, touching no other's bytes."""
+"""Reads one tensor of a checkpoint, without reading the bytes of any other."""
 
 import io
 
@@ -12,7 +12,7 @@ def _read_chunk(chunk: Chunk, dtype: torch.dtype) -> Tensor:
     with chunk.file.open("rb", buffering=0) as file:
         file.seek(chunk.start)
         data = torch.empty(chunk.length, dtype=torch.uint8, device="cpu")
-        # Through DLPack, because `data.numpy()` would pin the storage's size, and FSDP resizes it.
+        # Go through DLPack: `data.numpy()` would make the storage non-resizable, and FSDP resizes it.
         rest = memoryview(torch.from_dlpack(data).numpy())  # type: ignore[arg-type]
         whole = rest
         while rest:
@@ -31,7 +31,7 @@ def _read_chunk(chunk: Chunk, dtype: torch.dtype) -> Tensor:
 
 
 def read_tensor(entry: Entry) -> Tensor:
-    """The whole tensor, on the host, in memory of its own."""
+    """Read the whole tensor into newly allocated CPU memory."""
     dtype = getattr(torch, entry.dtype, None)
     if not isinstance(dtype, torch.dtype) or not entry.is_tiled():
         raise CheckpointError(f"cannot read {entry}: it is not a complete tensor of a known type")

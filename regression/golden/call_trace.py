@@ -1,6 +1,6 @@
-"""The module calls of a run: short fingerprints of what went in and came out, and which call went wrong first.
+"""Fingerprints the inputs and outputs of each module call, and finds the first call that differs from a golden.
 
-They only explain. Whether a case passes never depends on them.
+The trace only explains a failure. Whether a case passes never depends on it.
 """
 
 import ctypes
@@ -9,7 +9,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import groupby, islice, takewhile
+from itertools import groupby, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -20,27 +20,31 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 END = "(outputs)"
-"""Stands for the stage that follows the last calls."""
-MAX_CALLS, MAX_NAME_BYTES = 1400, 6000
-"""What a golden keeps. Beyond them, the later calls of each module go, and the deepest modules."""
+"""The stage name for the calls that come after the last real stage."""
+MAX_CALLS = 1400
+"""The limit on the calls that a golden keeps. Over it, the later calls of each module are dropped."""
+MAX_NAME_BYTES = 6000
+"""The limit on the size of the module names in a golden. Over it, the deepest or the last modules are dropped."""
 MAX_REPEATS, MAX_BYTES = 64, 2 << 30
-"""Where fingerprinting stops, for one module and in all, so that a long run is not slowed down throughout."""
+"""Fingerprinting stops after this many calls of one module, or bytes in all, so a long run is not slowed throughout."""
 _CALLS_TO_RECOVER = 2
 _LETTERS = string.ascii_letters + string.digits + "+/"
 
 
 class Call(NamedTuple):
+    """One call of a module, with fingerprints of the tensors that it was given and that it returned."""
+
     module: str
     given: str
     returned: str
 
 
 Calls = dict[str, list[Call]]
-"""By the stage that followed them, in the order in which they returned."""
+"""Stage name -> the calls that led up to it, in the order in which they returned."""
 
 
 def _bytes(x: "Tensor") -> Any:
-    """Those of a contiguous tensor. On the host they are read in place, which is far cheaper."""
+    """Return the bytes of a contiguous tensor. On CPU they are read in place, which is far cheaper than a copy."""
     plain = x.is_cpu and not (x.is_nested or x.is_quantized or x.is_conj() or x.is_neg())
     if plain and x.data_ptr() and x.untyped_storage().nbytes() >= x.nbytes:
         return (ctypes.c_char * x.nbytes).from_address(x.data_ptr())
@@ -49,26 +53,32 @@ def _bytes(x: "Tensor") -> Any:
 
 @dataclass
 class CallLog:
+    """Collects the module calls of a run, grouped by the stage that follows them."""
+
     _closed: Calls = field(default_factory=dict)
     _open: list[Call] = field(default_factory=list)
     _repeats: Counter[str] = field(default_factory=Counter)
-    _spent: int = 0
+    _bytes_hashed: int = 0
 
     def add(self, module: str, given: list["Tensor"], returned: list["Tensor"]) -> None:
         self._repeats[module] += 1
-        if self._repeats[module] <= MAX_REPEATS and self._spent < MAX_BYTES:
+        if self._repeats[module] <= MAX_REPEATS and self._bytes_hashed < MAX_BYTES:
             self._open.append(Call(module, self._fingerprint(given), self._fingerprint(returned)))
 
     def _fingerprint(self, tensors: list["Tensor"]) -> str:
-        """12 bits. One change in 4096 is missed, and the next module is named instead."""
+        """Return 12 bits of the tensors' CRC, as two letters.
+
+        One change in 4096 is missed, and the next module is then named instead.
+        """
         crc = 0
         for x in tensors:
-            x = x.contiguous()  # It must outlive the view of its bytes.
+            x = x.contiguous()  # Keep a reference: `_bytes` may return a raw view of this memory.
             crc = zlib.crc32(_bytes(x), crc)
-            self._spent += x.nbytes
+            self._bytes_hashed += x.nbytes
         return _LETTERS[crc & 63] + _LETTERS[crc >> 6 & 63]
 
     def close(self, stage: str) -> None:
+        """File the calls made since the previous stage under `stage`."""
         self._closed.setdefault(stage, []).extend(self._open)
         self._open = []
 
@@ -78,9 +88,13 @@ class CallLog:
 
 
 def _name_lines(names: list[str]) -> list[str]:
-    """Neighbours with one parent share a line: `parent: child child`."""
+    """Encode module names as lines of `parent: child child`, in which consecutive siblings share a line."""
     parts = (quote(name).rpartition(".") for name in names)
-    return [f"{parent}: {' '.join(x[2] for x in group)}" for parent, group in groupby(parts, lambda x: x[0])]
+    lines = []
+    for parent, siblings in groupby(parts, lambda part: part[0]):
+        children = " ".join(child for _, _, child in siblings)
+        lines.append(f"{parent}: {children}")
+    return lines
 
 
 def ranges(numbers: list[int]) -> str:
@@ -90,7 +104,10 @@ def ranges(numbers: list[int]) -> str:
 
 
 def encode(calls: Calls) -> tuple[list[str], dict[str, str]]:
-    """The modules' names, and for each stage the modules' numbers followed by four letters for each call."""
+    """Encode calls for a golden: return the lines of module names, and one line for each stage.
+
+    A stage's line holds the indices of the called modules, followed by four fingerprint letters for each call.
+    """
     counts = Counter(call.module for group in calls.values() for call in group)
     names = list(counts)
     while sum(map(len, _name_lines(names))) > MAX_NAME_BYTES:
@@ -98,8 +115,11 @@ def encode(calls: Calls) -> tuple[list[str], dict[str, str]]:
         shallower = [name for name in names if name.count(".") < depth]
         # In a deep stack of layers, the first ones are worth more than the stack's name alone.
         names = shallower if len(shallower) >= 32 else names[: len(names) * 3 // 4]
+    # Keep as many calls of each module as fit in MAX_CALLS, and at least one.
     repeats = next((n for n in range(MAX_REPEATS, 1, -1) if sum(min(counts[x], n) for x in names) <= MAX_CALLS), 1)
-    numbers, seen, lines = {name: i for i, name in enumerate(names)}, Counter[str](), {}
+    numbers = {name: i for i, name in enumerate(names)}
+    seen = Counter[str]()
+    lines = {}
     for stage, group in calls.items():
         kept = []
         for call in group:
@@ -113,7 +133,7 @@ def encode(calls: Calls) -> tuple[list[str], dict[str, str]]:
 
 
 def decode(record: Record) -> Calls:
-    """Empty if the trace is damaged: the digests still decide."""
+    """Return the calls that `encode` stored in a record, or none if they are damaged. The digests still decide."""
     lines = [line.partition(": ") for line in record.modules]
     names = [unquote(f"{parent}.{x}" if parent else x) for parent, _, children in lines for x in children.split()]
     calls = {}
@@ -131,39 +151,43 @@ def decode(record: Record) -> Calls:
 
 
 def differing(then: list[Call], now: list[Call]) -> Iterator[tuple[int, bool]]:
-    """The position of each call in `now` that returned something new, and whether it was given the same tensors."""
+    """Yield (index in `now`, whether its inputs are unchanged) for each call whose output is not in the golden."""
     before, seen = defaultdict(list), Counter[str]()
     for call in then:
         before[call.module].append(call)
-    values = {call[1:] for call in then}
-    renamed = None  # The first call since the last good one that the golden knows by neither name nor value.
+    fingerprints = {(call.given, call.returned) for call in then}
+    # The index of the first call, since the last matching one, that the golden knows by neither name nor fingerprint.
+    renamed = None
     for i, call in enumerate(now):
         seen[call.module] += 1
-        own = before[call.module]
-        if any(call.returned == other.returned for other in own) or (not own and call[1:] in values):
+        golden_calls = before[call.module]
+        only_renamed = not golden_calls and (call.given, call.returned) in fingerprints
+        if only_renamed or any(call.returned == other.returned for other in golden_calls):
             renamed = None
-        elif not own:
+        elif not golden_calls:
             renamed = i if renamed is None else renamed
-        elif seen[call.module] <= len(own):
+        elif seen[call.module] <= len(golden_calls):
             if renamed is not None:
                 yield renamed, any(now[renamed].given == other.given for other in then)
                 renamed = None
-            yield i, any(call.given == other.given for other in own)
+            yield i, any(call.given == other.given for other in golden_calls)
     if renamed is not None and {call.module for call in then} - seen.keys():
         yield renamed, any(now[renamed].given == other.given for other in then)
 
 
 def _place(now: list[Call], found: list[tuple[int, bool]]) -> str | None:
-    """The module within which the first of the `found` differences arose, if there is one."""
-    first = now[found[0][0]].module
-    if found[0][1]:
+    """Describe the module inside which the first of the `found` differences arose, or return None if there is none."""
+    index, same_inputs = found[0]
+    first = now[index].module
+    if same_inputs:
         return f"{first} (given the same tensors, it returns others)"
-    holder = next((now[i].module for i, same in found if same and first.startswith(f"{now[i].module}.")), None)
-    return holder and f"{holder} (before it calls {first[len(holder) + 1 :]})"
+    # Its inputs had already changed, so look for an enclosing module whose inputs had not.
+    parent = next((now[i].module for i, same in found if same and first.startswith(f"{now[i].module}.")), None)
+    return parent and f"{parent} (before it calls {first[len(parent) + 1 :]})"
 
 
 def _culprit(then: list[Call], now: list[Call]) -> tuple[bool, list[str]]:
-    """Whether the difference arose inside a module, and the lines that say where."""
+    """Return whether the difference arose inside a module, and the lines that say where."""
     if not (found := list(differing(then, now))):
         return False, []
     # A harmless change since the golden was recorded leaves differences that die out. Those are passed over.
@@ -172,27 +196,34 @@ def _culprit(then: list[Call], now: list[Call]) -> tuple[bool, list[str]]:
     first = now[found[start][0]].module
     line = place or f"{first} (it is given other tensors, so the cause lies before it)"
     earlier = list(takewhile(lambda call: call.module != first, then))
-    return bool(place), [f"first module that differs: {line}", *_gone(earlier, now)]
+    return bool(place), [f"first module that differs: {line}", *_no_longer_called(earlier, now)]
 
 
-def _gone(then: list[Call], now: list[Call]) -> list[str]:
-    """The first module that ran then and not now, under any name. One that is too deep to be kept now may have run."""
-    names, values = {call.module for call in now}, {call[1:] for call in now}
+def _no_longer_called(then: list[Call], now: list[Call]) -> list[str]:
+    """Return a line for the first module that ran in the golden and does not run now, even under another name.
+
+    Modules deeper than any in `now` are skipped: they may have run and been trimmed from the trace.
+    """
+    names = {call.module for call in now}
+    fingerprints = {(call.given, call.returned) for call in now}
     depth = max((name.count(".") for name in names), default=0)
-    gone = (x.module for x in then if x.module not in names and x[1:] not in values and x.module.count(".") <= depth)
-    return [f"no longer called: {name}" for name in islice(gone, 1)]
+    for module, given, returned in then:
+        if module not in names and (given, returned) not in fingerprints and module.count(".") <= depth:
+            return [f"no longer called: {module}"]
+    return []
 
 
 def blame(golden: Record, record: Record, stage: str = END) -> list[str]:
-    """Where the calls that led up to `stage`, the first that differs, went wrong."""
+    """Return lines that name the module where the run first went wrong. `stage` is the first stage that differs."""
     then, now, stages = decode(golden), decode(record), [*record.stages, END]
     if not (then and now) or stage not in stages:
         return []
     inside, lines = _culprit(then.get(stage, []), now.get(stage, []))
-    if not inside:  # An earlier stage may have let a difference through, by not covering it.
+    if not inside:  # The difference may have begun before an earlier stage whose value does not include it.
         for earlier in stages[: stages.index(stage)]:
             before, after = then.get(earlier, []), now.get(earlier, [])
-            lasted = len(after) - 1 in dict(differing(before, after))
-            if lasted and (found := _culprit(before, after)[1]):
+            last_call_differs = len(after) - 1 in dict(differing(before, after))
+            if last_call_differs and (found := _culprit(before, after)[1]):
                 return found
-    return lines or _gone(then.get(stage, []), now.get(stage, [])) or ["no traced module differs up to there"]
+    lines = lines or _no_longer_called(then.get(stage, []), now.get(stage, []))
+    return lines or ["no traced module differs up to there"]

@@ -14,11 +14,14 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 Listener = Callable[[str, list["Tensor"], list["Tensor"]], object]
-"""Takes a module's name, the tensors that it was given and those that it returned."""
+"""A callback that takes a module's name, its input tensors and its output tensors."""
 
 
 class _Names:
-    """`Root.path.to.module`, where the root is the outermost module that holds it and has a method running."""
+    """Names each module `Root.path.to.module`.
+
+    The root is the outermost module that contains it and has a method on the call stack.
+    """
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref, str]] = {}  # Weak, so that tracing keeps no model alive.
@@ -44,18 +47,23 @@ class _Names:
 
 
 def _tensors(value: Any) -> list["Tensor"]:
-    """One level deep: deeper ones are caches, which are large and repeat what was seen before."""
+    """Return the plain tensors in `value`, looking only one level deep.
+
+    Deeper ones are usually KV caches, which are large and repeat what was seen before.
+    """
     import torch
 
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    items = value if isinstance(value, list | tuple) else [value]
     return [x for x in items if type(x) in (torch.Tensor, torch.nn.Parameter)]
 
 
 @contextmanager
 def module_calls(listener: Listener, elsewhere: Callable[[str], object] = lambda name: None) -> Iterator[None]:
-    """Tell `listener` of each module call as it returns. Compiled, scripted and captured regions are left alone.
+    """Call `listener` as each module call returns, except in compiled, scripted and CUDA-graph regions.
 
-    Of a call in another thread, `elsewhere` gets the name of the module's class, in that thread.
+    For a module call in another thread, call `elsewhere` instead, in that thread, with the name of the module's class.
     """
     import torch
     from torch.nn.modules import module as registry

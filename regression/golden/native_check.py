@@ -1,4 +1,4 @@
-"""Native arithmetic against portable arithmetic. It needs no golden, so it holds on machines never seen before."""
+"""Compares native arithmetic with portable arithmetic. This needs no golden, so it works on any new machine."""
 
 import math
 import warnings
@@ -23,14 +23,18 @@ MODULE_VALUES = 256
 
 @dataclass
 class NativeReport:
-    """Each error is that of `closeness.error_between`, with the portable value as the expected one."""
+    """The result of `check_native`.
+
+    Each error is a relative error as `closeness` defines it, with the portable value as the expected one.
+    """
 
     tolerance: float
     outputs: dict[str, float]
     stages: dict[str, float]
     modules: dict[tuple[str, int], float]
-    """By name and call. They only explain."""
+    """(module name, call number) -> error. These only explain a failure, and do not affect `ok`."""
     flaws: list[str]
+    """Reasons why the comparison proves nothing, such as a constant output. Any of them fails the check."""
 
     @property
     def error(self) -> float:
@@ -47,11 +51,16 @@ class NativeReport:
         def beyond(errors: dict[Any, float]) -> list[tuple[Any, float]]:
             return [(name, error) for name, error in errors.items() if error > self.tolerance]
 
-        side = "within" if self.error <= self.tolerance else "outside"
+        is_within = self.error <= self.tolerance
+        side = "within" if is_within else "outside"
         lines = [f"native is {side} the tolerance of portable: {self.error:.2g} against {self.tolerance:.2g}"]
-        if side == "outside":
-            lines += [f"first stage beyond it: {step_of(x, self.stages)}: {e:.2g}" for x, e in beyond(self.stages)[:1]]
-            lines += [f"first module beyond it: {x}, call {n}: {e:.2g}" for (x, n), e in beyond(self.modules)[:1]]
+        if not is_within:
+            if stages := beyond(self.stages):
+                stage, error = stages[0]
+                lines.append(f"first stage beyond it: {step_of(stage, self.stages)}: {error:.2g}")
+            if modules := beyond(self.modules):
+                (module, call), error = modules[0]
+                lines.append(f"first module beyond it: {module}, call {call}: {error:.2g}")
             lines += [f"output {name!r}: {error:.2g}" for name, error in beyond(self.outputs)]
         return "\n  ".join([*lines, *(f"FAILED: under portable(), {flaw}" for flaw in self.flaws)])
 
@@ -65,7 +74,7 @@ class _Run:
     """Late repeats of a stage share a name, so each name has a list."""
     modules: dict[tuple[str, int], np.ndarray] = field(default_factory=dict)
     escaped: list[str] = field(default_factory=list)
-    """The modules that ran natively in other threads."""
+    """The class name of the last module that ran natively in another thread, if any did."""
 
 
 def _snapshot(value: Any) -> Any:
@@ -84,6 +93,7 @@ def _snapshot(value: Any) -> Any:
 
 
 def _observe(run: Callable[[], Any]) -> _Run:
+    """Call `run`, and capture its outputs, its stages and a sample of each module call's output."""
     seen, repeats = _Run(), Counter[str]()
 
     def on_call(name: str, _: object, returned: object) -> None:
@@ -102,6 +112,7 @@ def _observe(run: Callable[[], Any]) -> _Run:
 
 
 def _errors(expected: dict[str, Any], actual: dict[str, Any]) -> dict[str, float]:
+    """Return the error for each name. It is infinite if only one side has the name."""
     return {
         name: error_between(expected[name], actual[name]) if name in expected and name in actual else math.inf
         for name in expected | actual
@@ -111,7 +122,7 @@ def _errors(expected: dict[str, Any], actual: dict[str, Any]) -> dict[str, float
 def check_native(run: Callable[[], Any], *, tolerance: float = 1e-4) -> NativeReport:
     """Call `run` as it is and then inside `portable()`, and compare its outputs and stages.
 
-    The two arithmetics draw different random values, so make weights and noise before, not in `run`.
+    The two arithmetics draw different random values, so create weights and noise beforehand, not in `run`.
     """
     from ..portable import mode
 
@@ -121,18 +132,19 @@ def check_native(run: Callable[[], Any], *, tolerance: float = 1e-4) -> NativeRe
     native = _observe(run)
     if used_portable():
         raise ValueError("the native run used portable(), so the check could not fail")
-    counts = []
+    op_counts = []
 
     def counted() -> Any:
-        before, result = mode.op_count, run()
-        counts.append(mode.op_count - before)
+        before = mode.op_count
+        result = run()
+        op_counts.append(mode.op_count - before)
         return result
 
     with warnings.catch_warnings(action="ignore", category=CompiledCodeBypassed), portable():
         exact = _observe(counted)
     found = [flaw for name, output in exact.outputs.items() for flaw in flaws(name, output)]
     found += [f"{name} ran natively in another thread, so the check could not fail" for name in exact.escaped]
-    if not any(counts):
+    if not any(op_counts):
         found.append("no torch op ran in this thread, so the check could not fail; a cached result has that effect")
     return NativeReport(
         tolerance,

@@ -1,4 +1,4 @@
-"""What a failed comparison leaves in `.regress/pending`, and the outputs of passing ones in `.regress/known`."""
+"""Stores the results of failed comparisons in `.regress/pending`, and passing outputs in `.regress/known`."""
 
 import argparse
 import io
@@ -27,7 +27,7 @@ _UNCHECKED = "it was not run again in a fresh process; run the test again, witho
 
 
 class Status(StrEnum):
-    """How a pending golden fared in the checks that recording makes."""
+    """Whether a pending golden has passed the checks that are made before a golden is recorded."""
 
     UNCHECKED = "unchecked"
     READY = "ready"
@@ -35,19 +35,27 @@ class Status(StrEnum):
 
 
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had no status, only the reason, which it called the objection."""
+    """Upgrade the fields of format 1, which had no status and stored the reason as `objection`."""
     reason = stored.pop("objection", None)
-    status = Status.UNCHECKED if reason == _UNCHECKED else Status.REJECTED if reason else Status.READY
+    if reason == _UNCHECKED:
+        status = Status.UNCHECKED
+    elif reason:
+        status = Status.REJECTED
+    else:
+        status = Status.READY
     return stored | {"status": status, "reason": reason}
 
 
 @dataclass
 class Pending:
+    """A result that did not match its golden, saved so that it can be reported or accepted."""
+
     test: str
     golden: str
     """The golden's path under the root directory."""
     verdict: str
     actual: str
+    """The new result, as the text of a golden."""
     expected: str | None
     """The golden's text when the test ran."""
     status: Status = Status.UNCHECKED
@@ -79,6 +87,7 @@ def _stem(golden: str) -> str:
 
 
 def path_of(root: Path, golden: str) -> Path:
+    """Return the path of the pending file for this golden."""
     return root / FOLDER / "pending" / f"{_stem(golden)}{SUFFIX}"
 
 
@@ -87,16 +96,17 @@ def _values_folder(pending: str) -> str:
 
 
 def discard(path: Path) -> None:
+    """Delete a pending golden and the values saved with it."""
     shutil.rmtree(_values_folder(str(path)), ignore_errors=True)
-    path.unlink(missing_ok=True)  # Last, so that the next run finds what is left if this one is killed.
+    path.unlink(missing_ok=True)  # Delete this last, so that the next run can finish if this one is killed.
 
 
-def _known(root: Path, golden: str) -> Path:
+def _known_folder(root: Path, golden: str) -> Path:
     return root / FOLDER / "known" / _stem(golden)
 
 
-def _keep(folder: Path, record: Record, outputs: Mapping[str, Any]) -> None:
-    """Each file is named by its value's digest, so it cannot be taken for another value."""
+def _save_values(folder: Path, record: Record, outputs: Mapping[str, Any]) -> None:
+    """Save each output that is small enough as `<md5>.npy`, a name that cannot be mistaken for another value's."""
     for name, md5 in record.outputs.items():
         if not (path := folder / f"{md5}.npy").exists():
             value = outputs[name]
@@ -109,35 +119,41 @@ def _keep(folder: Path, record: Record, outputs: Mapping[str, Any]) -> None:
 def cache_outputs(root: Path, golden: str, record: Record, outputs: Mapping[str, Any]) -> None:
     """Keep the outputs that match a golden, so that a later failure on this machine can be shown in full."""
     work_folder(root)
-    _keep(folder := _known(root, golden), record, outputs)
+    folder = _known_folder(root, golden)
+    _save_values(folder, record, outputs)
     for path in folder.glob("*.npy"):
         if path.stem not in record.outputs.values():
             path.unlink()
 
 
 def save_pending(root: Path, pending: Pending, outputs: Mapping[str, Any]) -> None:
+    """Save a pending golden with its actual outputs and, if they were cached, the expected ones."""
     folder = Path(_values_folder(str(path_of(root, pending.golden))))
-    if (known := _known(root, pending.golden)).is_dir():
+    if (known := _known_folder(root, pending.golden)).is_dir():
         shutil.copytree(known, folder, dirs_exist_ok=True)
-    _keep(folder, Record.loads(pending.actual), outputs)
+    _save_values(folder, Record.loads(pending.actual), outputs)
     pending.save(root)
 
 
 @dataclass
 class Found:
+    """A pending golden that was found in a folder or a zip file, with access to the values saved beside it."""
+
     pending: Pending
     name: str
     _read: Callable[[str], bytes] = field(repr=False)
 
     def value(self, md5: str) -> Any:
-        """The whole array or text with this digest; None if it was not kept."""
+        """Return the whole array or text with this digest, or None if it was not kept."""
         if not re.fullmatch("[0-9a-f]{32}", md5):
             return None
         try:
             array = np.load(io.BytesIO(self._read(f"{_values_folder(self.name)}/{md5}.npy")), allow_pickle=False)
         except (OSError, KeyError, ValueError, EOFError):
             return None
-        return str(array) if array.dtype.kind == "U" else array if array.dtype.kind in "biuf" else None
+        if array.dtype.kind == "U":
+            return str(array)
+        return array if array.dtype.kind in "biuf" else None
 
 
 def _read_member(archive: zipfile.ZipFile, name: str) -> bytes:
@@ -150,26 +166,26 @@ def _read_member(archive: zipfile.ZipFile, name: str) -> bytes:
 
 
 def find(source: Path) -> Iterator[Found]:
-    """The pending goldens at any depth of a folder or a zip file, which is never unpacked."""
+    """Yield the pending goldens at any depth of a folder or a zip file. A zip file is read without extracting it."""
     read: Callable[[str], bytes]
     if source.is_dir():
         names, read = [str(path) for path in source.rglob(f"*{SUFFIX}")], lambda name: Path(name).read_bytes()
     elif zipfile.is_zipfile(source):
         try:
-            archive = zipfile.ZipFile(source)  # It closes itself with the last result that can read from it.
+            archive = zipfile.ZipFile(source)  # It is closed when the last `Found` that uses it is freed.
         except zipfile.BadZipFile as error:
             raise ValueError(f"{source} is damaged: {error}") from None
         names, read = [name for name in archive.namelist() if name.endswith(SUFFIX)], partial(_read_member, archive)
+    elif source.exists():
+        raise ValueError(f"{source} is neither a folder nor a zip file")
     else:
-        raise ValueError(
-            f"{source} is neither a folder nor a zip file" if source.exists() else f"{source} does not exist"
-        )
+        raise ValueError(f"{source} does not exist")
     for name in sorted(names):
         yield Found(Pending.loads(read(name), name), name, read)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The arguments of `gather`."""
+    """Add the command-line arguments whose values `gather` takes."""
     where = "a folder or zip file from CI; default: .regress/pending"
     parser.add_argument("sources", nargs="*", type=Path, metavar="SOURCE", help=where)
     parser.add_argument("-k", "--only", default="", metavar="TEXT", help="only the tests whose name holds this")
@@ -177,8 +193,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def gather(root: Path, sources: list[Path], only: str = "") -> list[Found]:
-    """With no `sources`, what this checkout's own runs left."""
+    """Return the pending goldens in `sources` whose test name contains `only`.
+
+    With no `sources`, search this checkout's own `.regress/pending`.
+    """
     if not root.is_dir():
         raise ValueError(f"{root} is not a folder")
     own = root / FOLDER / "pending"
-    return [x for source in sources or [own] * own.exists() for x in find(source) if only in x.pending.test]
+    if not sources and own.exists():
+        sources = [own]
+    return [found for source in sources for found in find(source) if only in found.pending.test]

@@ -1,4 +1,4 @@
-"""What a golden holds, and its text form."""
+"""The contents of a golden, and their JSON form."""
 
 import json
 import math
@@ -22,26 +22,28 @@ class DamagedGolden(ValueError):
 
 
 class Digested(str):
-    """Stands for an output of which only the digest is known."""
+    """An md5 that stands in for an output whose value is not available."""
 
 
 @dataclass(frozen=True)
 class Record:
+    """The digests of one run's inputs, stages and outputs, with the details that help to explain a failure."""
+
     portable: int | None
     """The version of the portable arithmetic that the case used, or None for native arithmetic."""
     seed: int | None
     inputs: dict[str, str]
     stages: dict[str, str]
     outputs: dict[str, str]
-    # The rest, but for `media`, explains a failure and is never compared.
+    # The fields below, except `media`, only explain a failure and are never compared.
     previews: dict[str, str] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
     memory: dict[str, int] = field(default_factory=dict)
     keys: dict[str, str] = field(default_factory=dict)
-    """Too many for a golden file, so only a probe reports them."""
+    """State-dict key -> "dtype shape". There are too many to store in a golden, so only a probe fills this in."""
     modules: list[str] = field(default_factory=list)
     calls: dict[str, str] = field(default_factory=dict)
-    """With `modules`, the trace as `calls.encode` writes it."""
+    """`modules` and `calls` hold the trace of module calls, as `call_trace.encode` returns it."""
     samples: dict[str, str] = field(default_factory=dict)
     """A few values of each stage."""
     sketches: dict[str, str] = field(default_factory=dict)
@@ -82,7 +84,7 @@ class Record:
 
 
 def read_text(golden: Path) -> str | None:
-    """With the line endings of any checkout made alike. None if there is no such file."""
+    """Return a golden's text with line endings normalized and no BOM, or None if there is no such file."""
     try:
         return golden.read_text(encoding="utf-8-sig", errors="replace")
     except FileNotFoundError:
@@ -90,13 +92,13 @@ def read_text(golden: Path) -> str | None:
 
 
 def is_golden(path: Path) -> bool:
-    """Whether this file is one of ours, even a damaged one."""
+    """Return whether this file begins like a golden, even if the rest is damaged."""
     with path.open("rb") as file:
         return re.search(rb'"format": \d+,\s+"portable":', file.read(256)) is not None
 
 
 def has_types(cls: Any, stored: dict[str, Any]) -> bool:
-    """Whether these values, read from JSON, are what the dataclass `cls` declares."""
+    """Return whether these values, read from JSON, have the types that the dataclass `cls` declares."""
 
     def fits(value: Any, kind: Any) -> bool:
         if (container := get_origin(kind)) in (dict, list):
@@ -109,13 +111,14 @@ def has_types(cls: Any, stored: dict[str, Any]) -> bool:
 
 
 def named_outputs(value: Any) -> dict[str, Any]:
-    """A mapping with text keys is several outputs; anything else is one."""
+    """Return the outputs by name. A non-empty mapping with string keys is several outputs; anything else is one."""
     value = plain(value)
     named = isinstance(value, Mapping) and value and all(isinstance(key, str) for key in value)
     return dict(value) if named else {"output": value}
 
 
 def summarize(value: Any) -> str:
+    """Return a one-line preview of a value. For a tensor it gives the dtype, the shape and a few elements."""
     if isinstance(value, Digested):
         return "known by its digest alone"
     value = plain(value)
@@ -134,7 +137,10 @@ def summarize(value: Any) -> str:
 
 
 def flaws(name: str, value: Any) -> Iterator[str]:
-    """Why this output would make a golden that cannot fail, or that enshrines a fault."""
+    """Yield each reason why this output would make a bad golden: it is empty, is constant, or holds NaN.
+
+    An empty or constant output would hide a change, and a NaN would record a bug as the expected result.
+    """
     value = plain(value)
     if is_tensor(value):
         flat = value.detach().flatten()
@@ -150,11 +156,8 @@ def flaws(name: str, value: Any) -> Iterator[str]:
         yield f"{name} is empty"
     elif isinstance(value, Mapping | list | tuple):
         items = dict(value) if isinstance(value, Mapping) else dict(enumerate(value))
-        if (
-            len(items) > 1
-            and all(isinstance(item, int | float) for item in items.values())
-            and len({*items.values()}) == 1
-        ):
+        all_numbers = all(isinstance(item, int | float) for item in items.values())
+        if len(items) > 1 and all_numbers and len(set(items.values())) == 1:
             yield f"{name} is constant"
         for key, item in items.items():
             yield from flaws(f"{name}[{key!r}]", item)

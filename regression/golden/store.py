@@ -1,4 +1,4 @@
-"""Where goldens live: `<golden_dir>/<path of the test module>/<test name>.json`, one file each."""
+"""Maps tests to golden files. Each golden is `<golden_dir>/<path of the test module>/<test name>.json`."""
 
 import hashlib
 import os
@@ -12,13 +12,13 @@ from .record import Record, read_text
 
 MAX_NAME = 100
 PART = "@"
-"""Joins a test's name to the name or number of a further golden. It is escaped everywhere else."""
+"""The separator between a test's name and the name or number of a further golden. It is escaped everywhere else."""
 NATIVE = f"{PART}native{PART}"
-"""Comes before the identity of a native golden's environment."""
+"""The separator before the environment identity in the file name of a native golden."""
 
 
 def _escape(name: str) -> str:
-    """A file name that is valid on every system. Different names stay different."""
+    """Turn `name` into a file name that is valid on every system. Different names stay different."""
     escaped = quote(name, safe="[]=,+ ")
     if len(escaped) <= MAX_NAME:
         return escaped
@@ -26,10 +26,12 @@ def _escape(name: str) -> str:
 
 
 def root(config: pytest.Config) -> Path:
+    """Return the folder that holds all goldens."""
     return config.rootpath / config.getini("golden_dir")
 
 
 def folder_of(config: pytest.Config, module: Path) -> Path:
+    """Return the folder that holds the goldens of one test module."""
     if not module.is_relative_to(config.rootpath):
         raise pytest.UsageError(f"{module} is outside the root directory {config.rootpath}; pass --rootdir")
     inside = module.relative_to(config.rootpath)
@@ -37,6 +39,7 @@ def folder_of(config: pytest.Config, module: Path) -> Path:
 
 
 def module_of(config: pytest.Config, golden: Path) -> Path:
+    """Return the test module, or the TOML file of cases, to which a golden belongs."""
     inside = golden.parent.relative_to(root(config))
     return config.rootpath / (inside if inside.suffix == ".toml" else f"{inside}.py")
 
@@ -46,17 +49,21 @@ def relative(config: pytest.Config, golden: Path) -> str:
 
 
 def stem_of(item: pytest.Item) -> str:
+    """Return the test's escaped name, with which the file names of all its goldens begin."""
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     return _escape(".".join([*classes, item.name]))
 
 
 def owner_of(golden: Path) -> Path:
-    """The same for all of one test's goldens: the path of its first."""
+    """Return the path of the test's first golden, which identifies the test that owns `golden`."""
     return golden.with_name(f"{golden.stem.partition(PART)[0]}.json")
 
 
 def suffix_of(index: int | str, environment: str = "") -> str:
-    return (f"{PART}{_escape(str(index))}" if index else "") + (f"{NATIVE}{environment}" if environment else "")
+    """Return what follows the test's name in a file name: the golden's name or number, and a native environment."""
+    part = f"{PART}{_escape(str(index))}" if index else ""
+    native = f"{NATIVE}{environment}" if environment else ""
+    return part + native
 
 
 def is_native(golden: Path) -> bool:
@@ -64,7 +71,7 @@ def is_native(golden: Path) -> bool:
 
 
 def in_any_environment(golden: Path) -> str:
-    """The same for the files of one native golden."""
+    """Return the file name without its environment identity, so all files of one native golden compare equal."""
     before, separator, _ = golden.name.rpartition(NATIVE)
     return before + separator if separator else golden.name
 
@@ -81,7 +88,7 @@ class Listings:
         self._asked: set[tuple[Path, str]] = set()
 
     def files(self, first: Path, ending: str) -> list[Path]:
-        """`first`, which is called `<test><ending>`, and each `<test>@...<ending>` beside it, if they exist."""
+        """Return `first`, which is named `<test><ending>`, and each `<test>@...<ending>` beside it, if they exist."""
         folder, stem = first.parent, first.name.removesuffix(ending)
         if folder not in self._folders or (folder, stem) in self._asked:  # A test that runs again may have added some.
             self._folders[folder] = defaultdict(list)
@@ -92,5 +99,6 @@ class Listings:
 
 
 def read(path: Path) -> Record | None:
+    """Return the golden at `path`, or None if there is no such file."""
     text = read_text(path)
     return None if text is None else Record.loads(text)

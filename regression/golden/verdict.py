@@ -1,4 +1,4 @@
-"""Whether a result matches its golden and, if not, why."""
+"""Decides whether a result matches its golden and, if it does not, explains why."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -40,7 +40,7 @@ def _line(what: str, name: str, then: dict[str, str], now: dict[str, str]) -> st
 
 
 def origin(then: Record, now: Record) -> list[str]:
-    """The first stage, step and module that differ."""
+    """Return lines that name the first stage, step and module that differ."""
     if stages := _changed(then.stages, now.stages):
         first = stages[0]
         values = f"{then.stages.get(first, 'absent')} -> {now.stages.get(first, 'absent')}"
@@ -50,21 +50,27 @@ def origin(then: Record, now: Record) -> list[str]:
         ]
     if then.outputs == now.outputs:
         return []
-    last = [f"every stage is equal; the last is {step_of(name, now.stages)}" for name in list(now.stages)[-1:]]
-    return last + blame(then, now)
+    lines = []
+    if now.stages:
+        last = list(now.stages)[-1]
+        lines.append(f"every stage is equal; the last is {step_of(last, now.stages)}")
+    return lines + blame(then, now)
 
 
 def media_changes(then: Record, now: Record) -> list[str]:
-    """How the written pictures, videos and sounds differ. A golden of format 2 knows nothing of them."""
-    return [f"file {name!r}: {how}" for name, how in lossy.moved(then.media, now.media).items()] if then.media else []
+    """Return a line for each written picture, video or sound that differs. A golden of format 2 records none."""
+    if not then.media:
+        return []
+    return [f"file {name!r}: {how}" for name, how in lossy.moved(then.media, now.media).items()]
 
 
 def is_same(then: Record, now: Record) -> bool:
+    """Return whether two records agree in all that is compared: digests, seed and media."""
     return then.results == now.results and then.seed == now.seed and not media_changes(then, now)
 
 
 def changes(then: Record, now: Record) -> list[str]:
-    """Each input that differs, where the run first does, and each output."""
+    """Return lines for all that differs: the seed, inputs, first stage and module, outputs, media and memory."""
     lines = [f"seed: {then.seed} -> {now.seed}"] if then.seed != now.seed else []
     lines += [_line("input", name, then.inputs, now.inputs) for name in _changed(then.inputs, now.inputs)]
     lines += origin(then, now)
@@ -74,9 +80,10 @@ def changes(then: Record, now: Record) -> list[str]:
         lines += [f"  was {was}", f"  now {is_now}"] if was != is_now else [f"  both {was}"]
     lines += media_changes(then, now)
     if lines and then.memory and now.memory and sum(then.memory.values()) != sum(now.memory.values()):
-        moved = {name: now.memory.get(name, 0) - then.memory.get(name, 0) for name in then.memory | now.memory}
-        largest = sorted(filter(moved.get, moved), key=lambda name: -abs(moved[name]))[:MAX_MEMORY_LINES]
-        lines += [f"memory of {name}: {moved[name]:+,} bytes" for name in largest]
+        growth = {name: now.memory.get(name, 0) - then.memory.get(name, 0) for name in then.memory | now.memory}
+        changed = [name for name in growth if growth[name]]
+        largest = sorted(changed, key=lambda name: -abs(growth[name]))[:MAX_MEMORY_LINES]
+        lines += [f"memory of {name}: {growth[name]:+,} bytes" for name in largest]
     return lines
 
 
@@ -85,6 +92,7 @@ def _arithmetic(record: Record) -> str:
 
 
 def judge(golden: Record | None, now: Record) -> Verdict:
+    """Compare a result with its golden, and name the cause of any difference."""
     if golden is None:
         return Verdict(Kind.NO_GOLDEN, ("record one with `pytest --snapshot-update`",))
     if is_same(golden, now):

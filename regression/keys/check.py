@@ -1,4 +1,4 @@
-"""Sets a model against a checkpoint, in both directions."""
+"""Compares a model's keys with a checkpoint's, in both directions."""
 
 import os
 import re
@@ -15,7 +15,8 @@ from .values import Location, object_digest, read_digests, stored_digest
 Source = Location | Contents
 
 
-def _contents(source: Source, report: KeyReport) -> dict[str, Entry]:
+def _read_entries(source: Source, report: KeyReport) -> dict[str, Entry]:
+    """Return the entries of a checkpoint, and add its damaged files and incomplete tensors to the report."""
     contents = source if isinstance(source, Contents) else read_contents(source)
     report.files = list(dict.fromkeys(report.files + contents.faults))
     report.gaps |= {key: str(entry) for key, entry in contents.entries.items() if not entry.is_tiled()}
@@ -28,7 +29,9 @@ def _entry(value: Any) -> Entry:
     return Entry(tuple(value.shape), dtype_name(value.dtype)) if is_tensor(value) else Entry((), "object")
 
 
-def _namer(prefix: str, rename: Mapping[str, str]) -> Callable[[str], str]:
+def _key_renamer(prefix: str, rename: Mapping[str, str]) -> Callable[[str], str]:
+    """Return a function that maps a key of the model to the checkpoint's name for it."""
+
     def name(key: str) -> str:
         key = prefix + key
         for pattern, replacement in rename.items():
@@ -41,7 +44,8 @@ def _namer(prefix: str, rename: Mapping[str, str]) -> Callable[[str], str]:
     return name
 
 
-def _note(report: KeyReport, kind: Allowance, key: str, found: str) -> None:
+def _add_difference(report: KeyReport, kind: Allowance, key: str, found: str) -> None:
+    """File a difference under each rule that excuses it or, if none does, as a fault of this `kind`."""
     excuses = [rule for rule in report.excused if rule.allows == kind and re.fullmatch(rule.pattern, key)]
     for rule in excuses:
         report.excused[rule].append(key)
@@ -50,6 +54,7 @@ def _note(report: KeyReport, kind: Allowance, key: str, found: str) -> None:
 
 
 def _own_digest(key: str, value: Any) -> str:
+    """Return the digest of the model's value for `key`, to compare with that of the stored value."""
     if isinstance(value, Entry):
         return stored_digest(value)
     if not is_tensor(value):
@@ -59,26 +64,26 @@ def _own_digest(key: str, value: Any) -> str:
     return digest(value.full_tensor() if hasattr(value, "full_tensor") else value)
 
 
-def _verify(
+def _verify_values(
     report: KeyReport, state: dict[str, Any], stored: dict[str, Entry], values: bool, digests: dict[str, str] | None
 ) -> None:
-    """Covers the stored entries that the model asks for, and all others that have a digest."""
-    # An older file of digests has none for what is not a tensor.
+    """Check the values of the stored entries that the model needs, and of all others listed in `digests`."""
+    # Older digest files have no digests for entries that are not tensors.
     undigested = {key for key, entry in stored.items() if entry.dtype == "object" and key not in (digests or {})}
-    asked = {key: value for key, value in state.items() if key in stored and (values or key not in undigested)}
-    report.unverified = [key for key in state if key in stored and key not in asked]
+    needed = {key: value for key, value in state.items() if key in stored and (values or key not in undigested)}
+    report.unverified = [key for key in state if key in stored and key not in needed]
     actual: dict[str, str] = {}
 
     def fault(key: str) -> str | None:
         actual[key] = stored_digest(stored[key])
         if digests is not None and key not in undigested and digests.get(key) != actual[key]:
             return f"expected {digests[key]}, stored {actual[key]}" if key in digests else "no digest is on record"
-        if values and key in asked and (own := _own_digest(key, asked[key])) != actual[key]:
-            cast = ", in another dtype" * (_entry(asked[key]).dtype != stored[key].dtype)
+        if values and key in needed and (own := _own_digest(key, needed[key])) != actual[key]:
+            cast = ", in another dtype" if _entry(needed[key]).dtype != stored[key].dtype else ""
             return f"expected {own}, stored {actual[key]}{cast}"
         return None
 
-    for key in asked | (digests or {}):
+    for key in needed | (digests or {}):
         try:
             found = fault(key) if key in stored else "it has a digest, but is not stored"
         except (CheckpointError, OSError) as error:
@@ -110,13 +115,14 @@ def check_keys(
     applied in turn. Rules match keys as the checkpoint would name them. No tensor is read, unless its values are to be
     compared with the model's own (`values`) or with those that `save_digests` wrote (`digests`).
     """
-    report, name = KeyReport(excused={rule: [] for rule in rules}), _namer(prefix, rename or {})
-    stored = _contents(checkpoint, report)
+    report = KeyReport(excused={rule: [] for rule in rules})
+    stored_name = _key_renamer(prefix, rename or {})
+    stored = _read_entries(checkpoint, report)
     is_live = not isinstance(model, str | os.PathLike | Contents)
-    own = live.state_of(model) if is_live else _contents(model, report)
+    own = live.state_of(model) if is_live else _read_entries(model, report)
     state: dict[str, Any] = {}
     for key, value in live.flatten(own):
-        if (named := name(key)) in state:
+        if (named := stored_name(key)) in state:
             raise ValueError(f"{key} and another key would both be named {named}")
         state[named] = value
     wanted = {key: _entry(value) for key, value in state.items()}
@@ -124,27 +130,28 @@ def check_keys(
 
     for key, entry in wanted.items():
         if (found := stored.get(key)) is None:
-            _note(report, "missing", key, str(entry))
+            _add_difference(report, "missing", key, str(entry))
             continue
         if found.shape != entry.shape:
             report.shape[key] = f"expected {list(entry.shape)}, stored {list(found.shape)}"
         if found.dtype != entry.dtype:
             difference = f"expected {entry.dtype}, stored {found.dtype}"
-            if "object" in (entry.dtype, found.dtype):  # No cast turns one into the other, so no rule excuses it.
+            if "object" in (entry.dtype, found.dtype):  # No rule can excuse a tensor against a pickled object.
                 report.dtype[key] = difference
             else:
-                _note(report, "dtype", key, difference)
-        report.matched += key not in report.shape and key not in report.dtype and key not in report.gaps
+                _add_difference(report, "dtype", key, difference)
+        if key not in report.shape and key not in report.dtype and key not in report.gaps:
+            report.matched += 1
     for key, entry in stored.items():
         if key not in wanted:
-            _note(report, "unexpected", key, str(entry))
+            _add_difference(report, "unexpected", key, str(entry))
 
     for item in live.outside_state(model):
         if item.tensor.is_meta:
             why = live.describe(item, "on the meta device and outside the state dict")
-            _note(report, "unfilled", name(item.name), why)
+            _add_difference(report, "unfilled", stored_name(item.name), why)
         elif item.kind != "attribute":
-            report.outside.append(name(item.name))
+            report.outside.append(stored_name(item.name))
     if report.missing:
         for keys in live.ties(state):
             if twin := next((key for key in keys if key in stored), None):
@@ -152,5 +159,5 @@ def check_keys(
         report.missing = {key: found for key, found in report.missing.items() if key not in report.tied}
         advise(report, wanted, stored, None if rename else prefix, is_live)
     if values or digests is not None:
-        _verify(report, state, stored, values, None if digests is None else read_digests(digests))
+        _verify_values(report, state, stored, values, None if digests is None else read_digests(digests))
     return report

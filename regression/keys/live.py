@@ -1,4 +1,4 @@
-"""What only a live model can tell: which keys are tied, and what a load leaves unfilled."""
+"""Finds what only a live model can show: which keys are tied, and which tensors a load leaves unfilled."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 def state_of(model: Any) -> Mapping[Any, Any]:
-    """As in DCP, a module or an optimiser at the top level of a mapping stands for its state dict."""
+    """Return the state dict of a module or a mapping.
+
+    As in DCP, a module or an optimizer at the top level of a mapping is replaced by its own state dict.
+    """
     if not isinstance(model, Mapping):
         return model.state_dict()
     return {name: value.state_dict() if _is_stateful(value) else value for name, value in model.items()}
@@ -24,7 +27,7 @@ def _is_stateful(value: object) -> bool:
 
 
 def flatten(state: Mapping[Any, Any] | list[Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested containers become dotted keys, as DCP makes them."""
+    """Yield each leaf of nested containers with its dotted key, flattening them as DCP does."""
     for name, value in state.items() if isinstance(state, Mapping) else enumerate(state):
         if isinstance(value, Mapping) or (isinstance(value, list) and _holds_structure(value)):
             yield from flatten(value, f"{prefix}{name}.")
@@ -33,11 +36,12 @@ def flatten(state: Mapping[Any, Any] | list[Any], prefix: str = "") -> Iterator[
 
 
 def _holds_structure(items: list[Any]) -> bool:
+    """Return whether a list holds a tensor or a mapping at any depth. DCP stores other lists as one object."""
     return any(is_tensor(x) or isinstance(x, Mapping) or (isinstance(x, list) and _holds_structure(x)) for x in items)
 
 
 def ties(state: Mapping[str, Any]) -> list[list[str]]:
-    """The groups of keys that are the same elements of the same storage."""
+    """Return the groups of tied keys, whose tensors view the same elements of the same storage."""
     if not (tensors := {key: value for key, value in state.items() if is_tensor(value)}):
         return []
     from .._internal.live_tensors import spans
@@ -50,6 +54,7 @@ def ties(state: Mapping[str, Any]) -> list[list[str]]:
 
 
 def _needing_values(module: "nn.Module", prefix: str = "") -> Iterator["NamedTensor"]:
+    """Yield the module's tensors that must be given values, which excludes empty and recomputed ones."""
     from .._internal.live_tensors import named_tensors, spans
 
     for item in named_tensors(module, prefix):
@@ -61,7 +66,10 @@ def _needing_values(module: "nn.Module", prefix: str = "") -> Iterator["NamedTen
 
 
 def outside_state(model: Any) -> Iterator["NamedTensor"]:
-    """What `state_of` leaves out: buffers, tensor attributes, and all of a module that is kept in a plain list."""
+    """Yield the tensors that `state_of` leaves out.
+
+    These are non-persistent buffers, plain tensor attributes, and the tensors of a module that is kept in a plain list.
+    """
     parts = {f"{name}.": value for name, value in model.items()} if isinstance(model, Mapping) else {"": model}
     modules = {prefix: part for prefix, part in parts.items() if is_module(part)}
     registered = {id(member) for module in modules.values() for member in module.modules()}
@@ -81,9 +89,10 @@ def describe(item: "NamedTensor", why: str) -> str:
 
 
 def find_unfilled(load: Callable[[], "nn.Module"]) -> dict[str, str]:
-    """Call `load`, which builds and fills a model, with new memory marked. Returns the tensors that it left unwritten.
+    """Call `load`, which builds and fills a model, and return a description of each tensor that it left unwritten.
 
-    This sees what `check_keys` cannot: after `to_empty`, an unfilled buffer holds whatever the memory held before.
+    New memory is filled with a marker while `load` runs. This finds what `check_keys` cannot: after `to_empty`, an
+    unfilled buffer holds whatever the memory held before.
     """
     import torch
 

@@ -1,4 +1,4 @@
-"""What a key check found, and its text."""
+"""The result of a key check, and its text form."""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _TITLES = {
 
 @dataclass(frozen=True)
 class Rule:
-    """A difference that is meant. A rule that excuses no key fails the check, so stale ones cannot pile up."""
+    """Excuses an intended difference. A rule that excuses no key fails the check, so stale rules cannot pile up."""
 
     name: str
     pattern: str
@@ -39,7 +39,7 @@ class Rule:
 
 @dataclass
 class KeyReport:
-    """Each kind of fault maps keys to what was found."""
+    """The result of `check_keys`. The fields from `missing` to `values` map each faulty key to a description."""
 
     matched: int = 0
     missing: dict[str, str] = field(default_factory=dict)
@@ -50,24 +50,27 @@ class KeyReport:
     unfilled: dict[str, str] = field(default_factory=dict)
     values: dict[str, str] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
+    """A message for each file that is missing, damaged or in conflict with another."""
     excused: dict[Rule, list[str]] = field(default_factory=dict)
+    """The keys that each rule excused."""
     tied: dict[str, str] = field(default_factory=dict)
     """A key that is not stored -> the stored key whose memory it shares. Not a fault."""
     outside: list[str] = field(default_factory=list)
-    """Buffers and parameters outside the state dict that have memory. `find_unfilled` tells whether it was written."""
+    """Allocated buffers and parameters outside the state dict. `find_unfilled` tells whether they were written."""
     verified: int | None = None
     """How many entries had the expected values, if values were checked."""
     unverified: list[str] = field(default_factory=list)
-    """Entries that are not tensors, and for which the file of digests has none."""
+    """Entries whose values were not checked, because they are not tensors and the digest file omits them."""
     hints: list[str] = field(default_factory=list)
     prefix: str | None = None
     rename: dict[str, str] = field(default_factory=dict)
-    """With `prefix`, the arguments of `check_keys` under which more keys would fit. Suggested, never applied."""
+    """`prefix` and `rename` suggest arguments of `check_keys` with which more keys would fit. Neither is applied."""
     keys: set[str] = field(default_factory=set)
     """The keys of both sides."""
 
     @property
     def idle_rules(self) -> list[Rule]:
+        """Return the rules that excused no key."""
         return [rule for rule, keys in self.excused.items() if not keys]
 
     @property
@@ -84,12 +87,12 @@ class KeyReport:
     __repr__ = __str__
 
     def groups(self, kind: str) -> dict[str, list[str]]:
-        """The keys with one kind of fault, under the outermost modules in which every key has it."""
+        """Return the keys with this kind of fault, grouped by the outermost modules whose keys all have it."""
         keys = getattr(self, kind)
         return by_module(keys, self.keys - keys.keys())
 
     def text(self, limit: int | None = None) -> str:
-        """The report, naming at most `limit` keys of each kind."""
+        """Return the report as text, naming at most `limit` keys for each kind of fault."""
         verified = "" if self.verified is None else f", and {self.verified} have the expected values"
         lines = [f"{'ok' if self.ok else 'FAILED'}: {self.matched} keys match{verified}"]
         lines += [f"hint: {hint}" for hint in self.hints]
@@ -108,12 +111,15 @@ class KeyReport:
         return "\n".join(lines)
 
     def _listing(self, kind: str, limit: int | None) -> Iterator[str]:
-        """The limit is shared out among the modules, so that a large one does not hide the others."""
-        found, groups = getattr(self, kind), list(self.groups(kind).items())[:limit]
-        each = None if limit is None else limit // max(len(groups), 1)
+        """Yield the lines for one kind of fault. The modules share `limit`, so a large one cannot hide the rest."""
+        found = getattr(self, kind)
+        groups = list(self.groups(kind).items())[:limit]
+        per_module = None if limit is None else limit // max(len(groups), 1)
         for module, keys in groups:
             if len(keys) > 1:
                 yield f"  {module} ({len(keys)} keys)"
-            yield from (f"{'    ' if len(keys) > 1 else '  '}{key}: {found[key]}" for key in keys[:each])
-        if rest := len(found) - sum(len(keys[:each]) for _, keys in groups):
+            indent = "    " if len(keys) > 1 else "  "
+            for key in keys[:per_module]:
+                yield f"{indent}{key}: {found[key]}"
+        if rest := len(found) - sum(len(keys[:per_module]) for _, keys in groups):
             yield f"  and {rest} more"

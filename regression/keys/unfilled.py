@@ -9,10 +9,11 @@ from torch import Tensor
 
 from .._internal.torch_compat import DispatchMode, OpOverload
 
-_BYTE = 0xA5
-_OWN_MARK = (torch.bool, torch.int64)
-"""torch's marks for these, True and the largest integer, are values that models really hold."""
-_COPIES = ("clone", "_to_copy", "copy_")
+_MARKER_BYTE = 0xA5
+_MARKER_INT64 = int.from_bytes(bytes([_MARKER_BYTE]) * 8, "little", signed=True)
+_OWN_MARKER_DTYPES = (torch.bool, torch.int64)
+"""These get our marker, because torch's own (True and the largest integer) are values that models really hold."""
+_COPY_OPS = ("clone", "_to_copy", "copy_")
 _MIN_ROW = 16
 
 
@@ -21,23 +22,25 @@ def _is_plain(value: Any) -> bool:
 
 
 class _Marking(DispatchMode):
+    """Fills new bool and int64 tensors with our own marker, and preserves it when a bool tensor is copied."""
+
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
-        if not (_is_plain(result) and result.dtype in _OWN_MARK):
+        if not (_is_plain(result) and result.dtype in _OWN_MARKER_DTYPES):
             return result
         if name.removeprefix("new_").startswith("empty"):
-            result.untyped_storage().fill_(_BYTE)
-        elif (
-            name in _COPIES
-            and _is_plain(source := args[name == "copy_"])
-            and source.dtype == result.dtype == torch.bool
-        ):
-            result.view(torch.uint8).copy_(source.view(torch.uint8))  # A copy of a bool would turn the mark into True.
+            result.untyped_storage().fill_(_MARKER_BYTE)
+        elif name in _COPY_OPS:
+            source = args[1] if name == "copy_" else args[0]
+            if _is_plain(source) and source.dtype == result.dtype == torch.bool:
+                # Copy the raw bytes, because a bool copy turns the marker into True.
+                result.view(torch.uint8).copy_(source.view(torch.uint8))
         return result
 
 
 @contextmanager
 def marking() -> Iterator[None]:
+    """Fill uninitialized tensors with a marker during the block: NaN, the largest integer, or `_MARKER_BYTE`."""
     settings: Any = torch.utils.deterministic
     mode, fill = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
     try:
@@ -51,14 +54,18 @@ def marking() -> Iterator[None]:
 
 
 def is_marked(tensor: Tensor) -> bool:
-    """Whether the tensor holds a mark. A narrow integer may be one by chance, so those count in whole rows only."""
+    """Return whether the tensor still holds a marker, and so was not fully written.
+
+    A narrow integer may equal its marker by chance, so that counts only if it fills a whole row, or the whole tensor
+    where rows are short.
+    """
     if tensor.is_floating_point() or tensor.is_complex():
         return bool(tensor.isnan().any())
     if tensor.is_quantized:
         return False
     if tensor.dtype == torch.bool:
-        return bool((tensor.view(torch.uint8) == _BYTE).any())
-    if tensor.dtype == torch.int64 and (tensor == int.from_bytes(bytes([_BYTE]) * 8, "little", signed=True)).any():
+        return bool((tensor.view(torch.uint8) == _MARKER_BYTE).any())
+    if tensor.dtype == torch.int64 and (tensor == _MARKER_INT64).any():
         return True
     largest = tensor == torch.iinfo(tensor.dtype).max
     has_rows = tensor.ndim > 1 and tensor.shape[-1] >= _MIN_ROW

@@ -1,4 +1,4 @@
-"""The values of a checkpoint, as one digest for each entry. One tensor is in memory at a time."""
+"""Computes, saves and reads a digest for each entry of a checkpoint. One tensor is in memory at a time."""
 
 import io
 import json
@@ -16,7 +16,7 @@ Location = str | os.PathLike[str]
 
 
 def _archive_digest(archive: bytes) -> str:
-    """Return the digest of what `torch.save` wrote. If only running code could load that, its bytes stand for it."""
+    """Return the digest of the value in a `torch.save` archive, or of its bytes if it cannot be loaded safely."""
     import torch
 
     try:
@@ -34,6 +34,7 @@ def object_digest(value: Any) -> str:
 
 
 def stored_digest(entry: Entry) -> str:
+    """Read one entry of a checkpoint and return its digest."""
     from ..checkpoint.tensors import read_tensor
 
     if entry.dtype != "object":
@@ -47,6 +48,7 @@ def stored_digest(entry: Entry) -> str:
 
 
 def read_digests(source: Location | Mapping[str, str]) -> dict[str, str]:
+    """Return the digests in a file that `save_digests` wrote, or a copy of `source` if it is a mapping."""
     if isinstance(source, Mapping):
         return dict(source)
     try:
@@ -60,12 +62,12 @@ def read_digests(source: Location | Mapping[str, str]) -> dict[str, str]:
 
 
 def save_digests(checkpoint: Location | Contents, path: Location) -> dict[str, str]:
-    """Write the digest of each entry to `path`. They hold for the same tensors in any format or sharding."""
+    """Write the digest of each entry to `path`, and return them. They do not depend on format or sharding."""
     contents = checkpoint if isinstance(checkpoint, Contents) else read_contents(checkpoint)
     if contents.faults:
         raise CheckpointError("\n".join(contents.faults))
     if (path := Path(path)).exists():
-        read_digests(path)  # Only digests are replaced, never a checkpoint that was named by mistake.
+        read_digests(path)  # Raises for any other file, so a checkpoint named by mistake is never overwritten.
     digests = {key: stored_digest(entry) for key, entry in sorted(contents.entries.items())}
     write_atomically(path, (json.dumps({"format": FORMAT, "digests": digests}, indent=2) + "\n").encode())
     return digests

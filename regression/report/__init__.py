@@ -1,4 +1,4 @@
-"""One HTML page that needs no other file, no network and no script."""
+"""Writes the report: one self-contained HTML page that needs no other file, no network and no script."""
 
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -18,6 +18,8 @@ from .views import View, of_sketch, of_values
 
 @dataclass
 class Section:
+    """The part of the page for one failed test or one pair of folders."""
+
     title: str
     verdict: str
     details: str
@@ -29,11 +31,13 @@ class Section:
 
 
 def folder_section(title: str, result: FolderDiff) -> Section:
+    """Build the section for a comparison of two output folders."""
     views = [of_values(line.name, *line.values) for line in result.lines if line.values]
     return Section(title, "no difference that counts" if result.ok else "the folders differ", str(result), views=views)
 
 
 def _view(name: str, found: Found, then: Record, now: Record) -> View:
+    """Build the view of one output, from the whole values if both were kept, and otherwise from their sketches."""
     expected, actual = found.value(then.outputs.get(name, "")), found.value(now.outputs.get(name, ""))
     if expected is not None and actual is not None:
         return of_values(name, expected, actual)
@@ -44,22 +48,25 @@ def _view(name: str, found: Found, then: Record, now: Record) -> View:
 
 
 def case_section(found: Found) -> Section:
-    left, now = found.pending, Record.loads(found.pending.actual)
-    verdict, _, details = left.verdict.partition("\n")
+    """Build the section for one pending golden."""
+    pending = found.pending
+    now = Record.loads(pending.actual)
+    verdict, _, details = pending.verdict.partition("\n")
     try:
-        then = Record.loads(left.expected or "")
+        then = Record.loads(pending.expected or "")
     except DamagedGolden:
         then = Record(None, None, {}, {}, {})
-    note = f"It cannot be accepted: {left.reason}"
-    if left.status is Status.READY:
+    note = f"It cannot be accepted: {pending.reason}"
+    if pending.status is Status.READY:
         note = "If this is meant, `regress accept` takes it."
-    before, after = then.sketches | then.outputs, now.sketches | now.outputs  # What is only shown has no digest.
+    # Compare by digest where there is one. A value that is shown but not asserted has only a sketch.
+    before, after = then.sketches | then.outputs, now.sketches | now.outputs
     names = [name for name in now.sketches | then.sketches if before.get(name) != after.get(name)]
     memory = [(name, then.memory.get(name, 0), now.memory.get(name, 0)) for name in then.memory | now.memory]
     return Section(
-        left.test,
+        pending.test,
         verdict,
-        f"{details}\n  golden: {left.golden}".lstrip("\n"),
+        f"{details}\n  golden: {pending.golden}".lstrip("\n"),
         note,
         plot(then, now) if then.outputs else None,
         [_view(name, found, then, now) for name in names],

@@ -1,4 +1,7 @@
-"""Where the difference begins: a bar for each stage and output, and a cell for each module call before the first."""
+"""Builds the plot of where a difference begins.
+
+It has a bar for each stage and output, and a cell for each module call that led up to the first bar that differs.
+"""
 
 import math
 from contextlib import suppress
@@ -18,24 +21,29 @@ class Bar:
     name: str
     same: bool
     error: float
-    """0 if the values that the golden keeps do not show the difference."""
+    """The relative error. It is 0 if the few values that the golden keeps do not show the difference."""
 
     @property
     def height(self) -> float:
-        """From 0 to 1."""
-        return min(max((math.log10(self.error) - LOWEST) / (HIGHEST - LOWEST), 0.02), 1) if self.error else 0
+        """Return the error on the logarithmic axis, as a fraction from 0 to 1."""
+        if not self.error:
+            return 0
+        fraction = (math.log10(self.error) - LOWEST) / (HIGHEST - LOWEST)
+        return min(max(fraction, 0.02), 1)
 
 
 @dataclass(frozen=True)
 class Plot:
     bars: list[Bar]
     first: Bar | None
+    """The first bar that differs."""
     cells: list[tuple[str, bool]]
     """Each module call that led up to the first bar that differs, and whether it differs."""
     ticks: tuple[tuple[int, float], ...] = tuple((n, (n - LOWEST) / (HIGHEST - LOWEST)) for n in range(LOWEST, 1, 2))
 
 
 def _error(then: str | None, now: str | None, sketched: bool) -> float:
+    """Return the relative error between two encoded samples or sketches, or 0 if they cannot be compared."""
     with suppress(ValueError):
         if then and now:
             one, other = (Sketch.loads(x).data if sketched else unpack(x) for x in (then, now))
@@ -44,15 +52,16 @@ def _error(then: str | None, now: str | None, sketched: bool) -> float:
 
 
 def plot(then: Record, now: Record) -> Plot:
+    """Build the plot that compares the golden `then` with the result `now`."""
     bars = [
-        Bar(name, then.stages.get(name) == md5, _error(then.samples.get(name), now.samples.get(name), False))
+        Bar(name, then.stages.get(name) == md5, _error(then.samples.get(name), now.samples.get(name), sketched=False))
         for name, md5 in now.stages.items()
     ]
     stage = next((bar.name for bar in bars if not bar.same), call_trace.END)
     for name, md5 in now.outputs.items():
-        error = _error(then.sketches.get(name), now.sketches.get(name), True)
+        error = _error(then.sketches.get(name), now.sketches.get(name), sketched=True)
         bars.append(Bar(f"output {name}", then.outputs.get(name) == md5, error))
     before, after = (call_trace.decode(record).get(stage, []) for record in (then, now))
-    moved = dict(call_trace.differing(before, after))
-    cells = [(call.module, i in moved) for i, call in enumerate(after)] if before else []
+    changed = dict(call_trace.differing(before, after))
+    cells = [(call.module, i in changed) for i, call in enumerate(after)] if before else []
     return Plot(bars, next((bar for bar in bars if not bar.same), None), cells)

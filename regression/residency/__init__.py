@@ -1,4 +1,4 @@
-"""Which modules hold memory, and which of them a run never reads. Importing this does not import torch."""
+"""Finds which modules hold memory, and which of them a run never reads. Importing this does not import torch."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ Modules: TypeAlias = "nn.Module | Mapping[str, nn.Module]"
 
 
 def memory_in_use() -> Reading:
-    """What each device holds now. Take it before loading, and pass it to `residency`."""
+    """Return the memory now in use on each device. Call it before loading, and pass it to `residency` as `since`."""
     from .measure import in_use
 
     return in_use()
@@ -30,7 +30,7 @@ def residency(
     """Watch which weights this thread reads in the block. The report is filled when the block ends.
 
     `modules` is a module, several by name, or a function that returns either once the block has run. With `since`,
-    which is `memory_in_use()` from before they were loaded, the report also accounts for all that has been added.
+    which is `memory_in_use()` from before they were loaded, the report also accounts for all memory added since.
     `may_be_unused` holds regular expressions for the whole names of tensors that need not be read.
     """
     from .measure import fill
@@ -44,7 +44,7 @@ def residency(
 
 
 def bytes_by_module(modules: Modules, depth: int = 2) -> dict[str, int]:
-    """What `Residency.modules` gives, with no run watched."""
+    """Return the bytes that each module holds, as `Residency.modules` does, without watching a run."""
     with residency(modules) as report:
         pass
     return report.modules(depth)

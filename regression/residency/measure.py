@@ -1,4 +1,4 @@
-"""Counts the bytes that modules hold, and sets them against what the process or the allocator reports."""
+"""Counts the bytes that modules hold, and reconciles them with what the process or the CUDA allocator reports."""
 
 import ctypes
 import gc
@@ -18,11 +18,12 @@ from .reads import Reads
 from .report import Balance, Reading, Residency
 
 
-def _live_tensors() -> Counter[str]:
+def _live_tensor_bytes() -> Counter[str]:
+    """Return the bytes, by device, in the storages of all tensors that the garbage collector can see."""
     storages: set[UntypedStorage] = set()
     for value in gc.get_objects():
         if issubclass(type(value), Tensor):
-            with suppress(RuntimeError):  # The compiler's stand-ins have no storage to show.
+            with suppress(RuntimeError):  # The compiler's placeholder tensors have no accessible storage.
                 storages.update(span.storage for span in spans(value))
     sums: Counter[str] = Counter()
     for storage in storages:
@@ -32,27 +33,31 @@ def _live_tensors() -> Counter[str]:
 
 
 def in_use() -> Reading:
+    """Release what can be freed, then measure the memory in use on each device."""
     gc.collect()
-    tensors = _live_tensors()
-    with suppress(AttributeError, OSError, TypeError):  # glibc keeps freed memory until it is asked.
+    tensors = _live_tensor_bytes()
+    with suppress(AttributeError, OSError, TypeError):  # glibc keeps freed memory until malloc_trim is called.
         ctypes.CDLL(None).malloc_trim(0)
     figures = Counter(cpu=psutil.Process().memory_info().rss)
-    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
-        figures[f"cuda:{index}"] = torch.cuda.memory_allocated(index)
-    return Reading(+figures, tensors)
+    if torch.cuda.is_initialized():
+        for index in range(torch.cuda.device_count()):
+            figures[f"cuda:{index}"] = torch.cuda.memory_allocated(index)
+    return Reading(+figures, tensors)  # Unary plus drops the devices with no bytes.
 
 
 def _packed(root: nn.Module, prefix: str) -> Iterator[NamedTensor]:
-    """torch.ao keeps quantised weights in objects that are not tensors. Unpacked copies stand for them."""
+    """Yield unpacked copies of torch.ao's quantized weights, which it keeps in objects that are not tensors."""
     for name, module in root.named_modules(prefix=prefix):
         for number, tensor in enumerate(unpacked_weights(module)):
             yield NamedTensor(f"{name}.packed.{number}".lstrip("."), tensor, "attribute", module)
 
 
 def _tensors_of(modules: Any) -> Iterator[NamedTensor]:
+    """Yield every tensor that `modules` hold, including gradients and packed weights."""
     if callable(modules) and not isinstance(modules, nn.Module):
         modules = modules()
-    for name, module in modules.items() if isinstance(modules, Mapping) else [("", modules)]:
+    by_name = modules if isinstance(modules, Mapping) else {"": modules}
+    for name, module in by_name.items():
         if not isinstance(module, nn.Module):
             raise TypeError(f"residency takes modules, and {name or 'this'} is a {type(module).__name__}")
         for item in named_tensors(module, name and f"{name}."):
@@ -63,7 +68,10 @@ def _tensors_of(modules: Any) -> Iterator[NamedTensor]:
 
 
 def _shares(storage: UntypedStorage, views: list[tuple[str, Span]]) -> Counter[str]:
-    """Each byte goes to one name. Bytes that no view covers go to the first, which keeps them alive."""
+    """Divide a storage's bytes among the names that view it, counting each byte once.
+
+    Bytes that no view covers go to the first name, since it keeps them alive.
+    """
     shares: Counter[str] = Counter()
     reached = 0
     for name, span in sorted(views, key=lambda view: view[1].start):
@@ -75,27 +83,31 @@ def _shares(storage: UntypedStorage, views: list[tuple[str, Span]]) -> Counter[s
 
 
 def fill(report: Residency, modules: Any, reads: Reads, since: Reading | None) -> None:
+    """Fill in `report` with the bytes of each tensor, the unread tensors and, given `since`, each device's balance."""
     views: dict[UntypedStorage, list[tuple[str, Span]]] = defaultdict(list)
-    read, unjudged = set(), set()
+    read, optional = set(), set()
     items = list(_tensors_of(modules))  # Unpacked copies must live until the balance is taken.
     for item in items:
         if parts := [span for span in spans(item.tensor) if span.storage.device.type != "meta"]:
             report.tensors[item.name] = 0
             for span in parts:
                 views[span.storage].append((item.name, span))
-            if any(map(reads.touch, parts)):
+            if any(map(reads.overlaps, parts)):
                 read.add(item.name)
             elif item.kind == "attribute" or item.name.endswith("num_batches_tracked"):
-                unjudged.add(item.name)
+                optional.add(item.name)
     on_device: Counter[str] = Counter()
     for storage, named in views.items():
         on_device[str(storage.device)] += storage.nbytes()
         for name, count in _shares(storage, named).items():
             report.tensors[name] += count
-    # Caches, and the counter that only training reads, are unused only inside a module that is.
-    idle = report.tensors.keys() - read - unjudged
-    inside = {name for group in by_module(idle | unjudged, read).values() if idle & {*group} for name in group}
-    report.unread = [name for name in report.tensors if name in inside]
+    # Plain attributes (often caches) and BatchNorm's training counter are unused only if their whole module is.
+    unread_weights = report.tensors.keys() - read - optional
+    unread: set[str] = set()
+    for group in by_module(unread_weights | optional, read).values():
+        if unread_weights.intersection(group):
+            unread.update(group)
+    report.unread = [name for name in report.tensors if name in unread]
     if since is not None:
         now = in_use()
         for device, count in now.in_use.items():

@@ -1,4 +1,4 @@
-"""What a residency audit found, and its text."""
+"""The result of a residency audit, and its text form."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ BUDGET = ("resident bytes", "unused bytes")
 
 
 def size(count: int) -> str:
+    """Format a number of bytes, as in `1.50 GiB`."""
     for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if abs(count) >> shift:
             return f"{count / (1 << shift):.2f} {unit}"
@@ -17,12 +18,12 @@ def size(count: int) -> str:
 
 @dataclass(frozen=True)
 class Reading:
-    """Bytes by device."""
+    """A measurement of memory at one moment, in bytes by device."""
 
     in_use: Counter[str]
     """The process's resident set for `cpu`, and what torch has allocated for each GPU."""
     tensors: Counter[str]
-    """The storages of all the tensors that Python holds."""
+    """The bytes in the storages of all the tensors that Python holds."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Balance:
     before: int
     modules: int
     other_tensors: int
-    """Live tensors that no module holds, less those that were there before."""
+    """The bytes of live tensors that no module holds, minus those of the tensors that were there before."""
 
     @property
     def remainder(self) -> int:
@@ -42,6 +43,8 @@ class Balance:
 
 @dataclass
 class Residency:
+    """The memory that modules hold, and how much of it a run never read."""
+
     tensors: dict[str, int] = field(default_factory=dict)
     """Name -> bytes. Memory that is shared counts for the first name, and 0 for the others."""
     unread: list[str] = field(default_factory=list)
@@ -58,25 +61,31 @@ class Residency:
         return sum(self.modules(1).values())
 
     def modules(self, depth: int = 2) -> dict[str, int]:
-        """Bytes for each module, `depth` names deep. Numbers do not count as names: `layers.*.mlp` is all layers'."""
+        """Return the bytes of each module, down to `depth` names.
+
+        Numbers do not count towards the depth and are merged: `layers.*.mlp` is the sum over all layers.
+        """
         self._require_filled()
         sums: Counter[str] = Counter()
         for name, count in self.tensors.items():
             *path, leaf = starred(name).split(".")
             named = [index for index, segment in enumerate(path) if segment != "*"]
-            sums[".".join(path[: named[depth - 1] + 1] if len(named) >= depth else path) or leaf] += count
-        return dict(+sums)
+            if len(named) >= depth:
+                path = path[: named[depth - 1] + 1]
+            sums[".".join(path) or leaf] += count
+        return dict(+sums)  # Unary plus drops the modules with no bytes.
 
     @property
     def unused(self) -> dict[str, int]:
-        """Bytes that were resident and never read, under the outermost modules that were wholly so."""
+        """Return the bytes that were resident but never read, grouped by the outermost wholly unread modules."""
         self._require_filled()
         groups = by_module(self.unread, self.tensors.keys() - {*self.unread})
-        return {module: count for module, names in groups.items() if (count := sum(self.tensors[n] for n in names))}
+        sums = {module: sum(self.tensors[name] for name in names) for module, names in groups.items()}
+        return {module: count for module, count in sums.items() if count}
 
     @property
     def budget(self) -> dict[str, int]:
-        """What to hold as a golden. It names no module, so a rename does not move it."""
+        """Return the totals to compare with a golden. They name no module, so a rename does not change them."""
         return dict(zip(BUDGET, (self.total, sum(self.unused.values())), strict=True))
 
     @property

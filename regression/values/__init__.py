@@ -1,1 +1,1 @@
-"""Numbers taken from values: previews for goldens, and how far apart two values are."""
+"""Makes the previews of values that goldens store, and measures how far apart two values are."""

@@ -10,18 +10,23 @@ from ..digest import digest, is_tensor, plain
 from .preview import as_array, is_numeric_array
 
 SPREAD = 16
-"""The scale is at most this many lower quartiles. That is about the largest of a million normal values."""
+"""The cap on the scale, in multiples of the lower quartile. The largest of a million normal values is about there."""
 _MASK_LEVELS = 4
 _BLOCK = 1 << 22
 
 
 def scale_of(values: np.ndarray) -> float:
-    """Return the largest magnitude, unless it is far above the ordinary ones, as an outlier or a mask value is."""
+    """Return the magnitude against which differences are measured.
+
+    It is the largest finite magnitude, capped at SPREAD times the lower quartile so that an outlier or a mask value
+    cannot inflate it.
+    """
     magnitudes = np.abs(values[np.isfinite(values) & (values != 0)])
     if not magnitudes.size:
         return 0.0
     largest = float(magnitudes.max())
-    for _ in range(_MASK_LEVELS):  # Mask values may outnumber all others, but there are few different ones.
+    # Drop the few largest distinct magnitudes. Mask values may outnumber all others, but few of them are distinct.
+    for _ in range(_MASK_LEVELS):
         lower = magnitudes[magnitudes < magnitudes.max()]
         magnitudes = lower if lower.size else magnitudes
     quartile = (magnitudes.size - 1) // 4
@@ -29,25 +34,27 @@ def scale_of(values: np.ndarray) -> float:
 
 
 def relative_error(expected: np.ndarray, actual: np.ndarray, scale: float | None = None) -> float:
-    """Return the largest difference, each as a share of the scale or of its own expected value if that is larger.
+    """Return the maximum of `|expected - actual| / max(|expected|, scale)` over all elements.
 
-    It is infinite for another shape, and for a NaN or an infinity that only one side has.
+    `scale` defaults to `scale_of(expected)`. The error is infinite if the shapes differ, or if only one side has a NaN
+    or an infinity at some position.
     """
     if expected.shape != actual.shape:
         return math.inf
     expected, actual, worst = expected.reshape(-1), actual.reshape(-1), 0.0
     for start in range(0, expected.size, _BLOCK):
         one, other = (x[start : start + _BLOCK].astype(np.float64) for x in (expected, actual))
-        moved = (one != other) & ~(np.isnan(one) & np.isnan(other))
-        if moved.any():
+        differs = (one != other) & ~(np.isnan(one) & np.isnan(other))
+        if differs.any():
             scale = scale_of(expected) if scale is None else scale
             with np.errstate(all="ignore"):
-                shares = np.abs(one[moved] - other[moved]) / np.maximum(np.abs(one[moved]), scale)
-            worst = max(worst, math.inf if np.isnan(shares).any() else float(shares.max()))
+                errors = np.abs(one[differs] - other[differs]) / np.maximum(np.abs(one[differs]), scale)
+            worst = max(worst, math.inf if np.isnan(errors).any() else float(errors.max()))
     return worst
 
 
-def _of_arrays(expected: np.ndarray, actual: np.ndarray) -> float:
+def _array_error(expected: np.ndarray, actual: np.ndarray) -> float:
+    """Return the relative error of two float arrays. Other arrays must be equal, or the error is infinite."""
     if expected.dtype.kind == actual.dtype.kind == "f":
         return relative_error(expected, actual)
     return 0.0 if np.array_equal(expected, actual) else math.inf
@@ -66,7 +73,7 @@ def _errors(expected: Any, actual: Any, numbers: list[tuple[float, float]]) -> I
     elif all(is_tensor(x) or isinstance(x, np.ndarray) for x in (expected, actual)) and (
         (one := as_array(expected)) is not None and (other := as_array(actual)) is not None
     ):
-        yield _of_arrays(one, other)
+        yield _array_error(one, other)
     else:
         yield 0.0 if digest(expected) == digest(actual) else math.inf
 
@@ -75,4 +82,5 @@ def error_between(expected: Any, actual: Any) -> float:
     """Return the largest relative error in a nest of values. It is infinite if anything but a float differs."""
     numbers: list[tuple[float, float]] = []
     worst = max(_errors(expected, actual, numbers), default=0.0)
-    return max(worst, relative_error(*np.array(numbers, np.float64).reshape(-1, 2).T))
+    expected_numbers, actual_numbers = np.array(numbers, np.float64).reshape(-1, 2).T
+    return max(worst, relative_error(expected_numbers, actual_numbers))

@@ -1,4 +1,4 @@
-"""How far apart two values are."""
+"""Summarizes how two values differ: PSNR and SSIM for pixels, and the first difference for text and numbers."""
 
 import math
 from dataclasses import dataclass
@@ -17,14 +17,17 @@ _WINDOW = 7
 
 @dataclass(frozen=True)
 class Measure:
+    """A one-line summary of a difference, with its PSNR where there is one."""
+
     summary: str
     psnr: float | None = None
-    """In dB; for pictures and videos only."""
+    """The PSNR in dB, for pictures and videos only."""
     worst_psnr: float | None = None
-    """That of the frame that differs most."""
+    """The PSNR of the frame that differs most."""
 
 
 def _ssim(expected: np.ndarray, actual: np.ndarray, levels: tuple[float, float]) -> str:
+    """Return a phrase that gives the mean SSIM over up to SSIM_FRAMES frames, or says why there is none."""
     try:
         structural_similarity = import_from_media_extra("skimage.metrics").structural_similarity
     except MissingExtra as error:
@@ -38,27 +41,31 @@ def _ssim(expected: np.ndarray, actual: np.ndarray, levels: tuple[float, float])
 
 
 def _decibels(mean_square: float) -> float:
+    """Convert a mean squared error, relative to the peak value, to a PSNR."""
     mean_square = float(np.nan_to_num(mean_square, nan=math.inf, posinf=math.inf))
     return -10 * math.log10(mean_square) if mean_square else math.inf
 
 
 def measure_frames(expected: np.ndarray, actual: np.ndarray) -> Measure:
-    """Both are [frames, height, width, channels]. One frame at a time, so that a long video needs little memory."""
+    """Return the PSNR and SSIM of two arrays of shape [frames, height, width, channels].
+
+    Frames are compared one at a time, so that a long video needs little memory.
+    """
     low, high = preview.value_range(expected)
     peak = high - low
-    if expected.dtype.kind == "f" and peak > 2:  # It has no nominal range, and an outlier must not pass for one.
+    if expected.dtype.kind == "f" and peak > 2:  # The data has no nominal range, so keep an outlier from setting it.
         peak = min(peak, 2 * scale_of(expected))
     pairs = zip(expected, actual, strict=True)
-    squares = np.array([np.square((a.astype(np.float64) - b) / peak).mean() for a, b in pairs])
-    psnr = _decibels(squares.mean())
+    frame_mse = np.array([np.square((a.astype(np.float64) - b) / peak).mean() for a, b in pairs])
+    psnr = _decibels(frame_mse.mean())
     summary = f"PSNR {psnr:.1f} dB, {_ssim(expected, actual, (low, high))}"
-    if len(squares) > 1 and squares.any():
-        summary += f", from frame {np.flatnonzero(squares)[0]} on"
-    return Measure(summary, psnr, _decibels(squares.max()))
+    if len(frame_mse) > 1 and frame_mse.any():
+        summary += f", from frame {np.flatnonzero(frame_mse)[0]} on"
+    return Measure(summary, psnr, _decibels(frame_mse.max()))
 
 
 def measure(expected: Any, actual: Any) -> Measure:
-    """For two values that are known to differ."""
+    """Describe the difference between two values that are known to differ."""
     if isinstance(expected, str) and isinstance(actual, str):
         at = next((i for i, (a, b) in enumerate(zip_longest(expected, actual)) if a != b), len(expected))
         return Measure(f"from character {at}: {expected[at : at + 40]!r} -> {actual[at : at + 40]!r}")
@@ -67,15 +74,16 @@ def measure(expected: Any, actual: Any) -> Measure:
         return Measure("the contents differ")
     if one.shape != other.shape:
         return Measure(f"shape {list(one.shape)} -> {list(other.shape)}")
-    pixels, moved = preview.frames(one, alpha=True), preview.frames(other, alpha=True)
-    is_light = one.dtype.kind == "f" or one.dtype.name in ("uint8", "uint16")  # Other integers are ids.
-    if is_light and pixels is not None and moved is not None and not np.array_equal(pixels, moved):
-        return measure_frames(pixels, moved)
-    places = (one != other) & ~((one != one) & (other != other))
-    if not places.any():
+    pixels, other_pixels = preview.frames(one, alpha=True), preview.frames(other, alpha=True)
+    may_be_pixels = one.dtype.kind == "f" or one.dtype.name in ("uint8", "uint16")  # Other integer types hold ids.
+    if may_be_pixels and pixels is not None and other_pixels is not None and not np.array_equal(pixels, other_pixels):
+        return measure_frames(pixels, other_pixels)
+    both_nan = (one != one) & (other != other)
+    differs = (one != other) & ~both_nan
+    if not differs.any():
         return Measure("equal numbers, in another type or with zeros of another sign")
-    first = [int(i) for i in np.unravel_index(places.argmax(), places.shape)]
-    summary = f"{places.sum()} of {one.size} values differ, the first at {first}"
+    first = [int(i) for i in np.unravel_index(differs.argmax(), differs.shape)]
+    summary = f"{differs.sum()} of {one.size} values differ, the first at {first}"
     if one.dtype.kind == other.dtype.kind == "f":
         summary += f"; relative error {error_between(one, other):.2g}"
     return Measure(summary)
