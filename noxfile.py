@@ -18,11 +18,22 @@ INSTALLS = (
     ("--editable", ".[cosmos,dev]"),
     ("--no-deps", "retinaface-pytorch==0.0.7"),  # Its network needs none of the 41 packages that it declares.
 )
+INSTALLED_FROM = ("pyproject.toml", "regression/plugin/entry.py")  # Even an editable install copies the second.
+# Prints "cuda", or else torch's own reason, such as a driver that is too old or a GPU that it has no kernels for.
+CUDA_PROBE = """
+import torch
+try:
+    torch.ones(1, device="cuda").add(1).item()
+    print("cuda")
+except Exception as error:
+    print(error)
+"""
 
 
 def _python(session: nox.Session, *arguments: str, silent: bool = False) -> str:
     """Run the shared environment's Python, after installing whatever has changed."""
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr((INSTALLS, ROOT)).encode()).hexdigest()
+    sources = [(ROOT / name).read_bytes() for name in INSTALLED_FROM]
+    wanted = hashlib.sha256(repr((sources, INSTALLS, ROOT)).encode()).hexdigest()
     stamp = ENVIRONMENT / "installed"
     if not stamp.exists() or stamp.read_text() != wanted:
         session.run(sys.executable, "-m", "venv", str(ENVIRONMENT))
@@ -33,7 +44,7 @@ def _python(session: nox.Session, *arguments: str, silent: bool = False) -> str:
 
 
 def _pytest(session: nox.Session, default: str, *options: str) -> None:
-    """`default` is run unless the extra arguments name tests. In a worker, even a test that exits with 0 fails."""
+    """Run `default`, unless the extra arguments name tests. In a worker, even a test that exits with 0 fails."""
     workers = ("-n", "auto", "--maxprocesses", "4", "--dist", "worksteal")
     _python(session, "-m", "pytest", "-o", f"testpaths={default}", *workers, *options, *session.posargs)
 
@@ -66,12 +77,12 @@ def regression(session: nox.Session) -> None:
 @nox.session
 def gpu_regression(session: nox.Session) -> None:
     """The gate on CUDA, with the GPU-only cases. Without CUDA it runs on CPU and ends skipped; in CI, failed."""
-    answer = _python(session, "-c", "import torch; print('cuda' * torch.cuda.is_available() or 'cpu')", silent=True)
+    answer = _python(session, "-c", CUDA_PROBE, silent=True).strip()
     has_cuda = "cuda" in answer.splitlines()
     _pytest(session, "tests/gate", "--device", "cuda" if has_cuda else "cpu")
     if not has_cuda:
         stop = session.error if os.environ.get("CI", "").lower() in ("true", "1") else session.skip
-        stop("no CUDA device: the cases passed on CPU, but none ran on a GPU and the GPU-only ones did not run at all")
+        stop(f"the cases passed on CPU, but none ran on a GPU, since torch cannot use CUDA: {answer}")
 
 
 @nox.session

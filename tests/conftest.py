@@ -13,6 +13,10 @@ def pytest_configure(config):
         import torch
 
         if not torch.cuda.is_available():
+            try:
+                torch.cuda.init()
+            except (AssertionError, RuntimeError) as error:
+                raise pytest.UsageError(f"--device cuda was given, but torch cannot use CUDA: {error}") from None
             raise pytest.UsageError("--device cuda was given, but torch finds no CUDA device")
     if workers := getattr(config, "workerinput", {}).get("workercount"):
         import torch

@@ -14,11 +14,15 @@ concurrency:
 
 jobs:
   cpu:
-    name: lint, gate and tests (${{ matrix.runner }})
+    name: lint, gate and tests (${{ matrix.runner }}, torch ${{ matrix.torch }})
     strategy:
       fail-fast: false
       matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
+        include:
+          - { runner: ubuntu-24.04, python: "3.11", torch: "2.14.1", main: true }
+          - { runner: ubuntu-24.04, python: "3.13", torch: "2.10.0", main: false }
+          - { runner: ubuntu-24.04-arm, python: "3.12", torch: "2.14.1", main: false }
+          - { runner: macos-15, python: "3.13", torch: "2.14.1", main: false }
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 60
     permissions:
@@ -29,16 +33,32 @@ jobs:
           fetch-depth: 0
           persist-credentials: false
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
+        id: python
         with:
-          python-version: "3.12"
-      - name: Install nox
-        run: python -m pip install nox
+          python-version: ${{ matrix.python }}
+      - name: Cache the environment
+        id: cache
+        uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+        with:
+          path: .nox/shared
+          key: ${{ matrix.runner }}-${{ steps.python.outputs.python-version }}-${{ matrix.torch }}-${{ hashFiles('pyproject.toml', 'noxfile.py', 'regression/plugin/entry.py') }}
+      - name: Install nox and uv
+        run: python -m pip install nox uv
+      - name: Install the CPU build of torch
+        if: ${{ steps.cache.outputs.cache-hit != 'true' }}
+        env:
+          TORCH: ${{ matrix.torch }}
+        run: |
+          python -m venv .nox/shared
+          uv pip install --python .nox/shared/bin/python --torch-backend cpu "torch==$TORCH" torchvision
+          nox -s regression -- --collect-only --quiet
       - name: Install actionlint
-        if: ${{ matrix.runner == 'ubuntu-24.04' }}
+        if: ${{ matrix.main }}
         run: |
           go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
           echo "$(go env GOPATH)/bin" >>"$GITHUB_PATH"
       - name: Lint
+        if: ${{ matrix.main }}
         run: nox -s lint
       - name: Gate
         if: ${{ !cancelled() }}
@@ -47,8 +67,9 @@ jobs:
           python: .nox/shared/bin/python
           command: nox -s regression
           pytest-args: tests/gate
+          artifact: regress-${{ matrix.runner }}-torch-${{ matrix.torch }}
       - name: Portability
-        if: ${{ !cancelled() && matrix.runner == 'ubuntu-24.04' }}
+        if: ${{ !cancelled() && matrix.main }}
         run: nox -s portability -- --quick
       - name: Tests
         if: ${{ !cancelled() }}

@@ -1,7 +1,6 @@
 """`regress report`, read as text and as Chromium shows it."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -113,7 +112,7 @@ def test_in_chromium(failed, tmp_path):
     (viewer := failed.path / ".regress/viewer.html").write_text(VIEWER)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync allow-file-access-from-files dump-dom"
-    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    flags += " no-sandbox"  # Chromium has none as root, nor on Ubuntu 24.04. The page is this test's own.
     command = [chromium, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}", viewer.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
     seen = json.loads(unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))

@@ -5,14 +5,19 @@ import json
 import os
 import re
 import subprocess
+import sys
+import tomllib
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
+import noxfile
 from regression.compare.trees import git
 from tests.support import ROOT
 
 WORKFLOW = yaml.safe_load((ROOT / ".github/workflows/gate.yml").read_text())
+NEWEST = yaml.safe_load((ROOT / ".github/workflows/newest.yml").read_text())
 FOLDER = ROOT / ".github/actions/gate"
 ACTION = yaml.safe_load((FOLDER / "action.yml").read_text())
 RESULTS = ("success", "failure", "cancelled", "skipped")
@@ -47,8 +52,30 @@ def test_the_workflow_keeps_its_promises():
     assert jobs["all-green"]["if"] == "${{ always() }}"
     assert {*jobs["all-green"]["needs"]} == jobs.keys() - {"all-green"}
     assert jobs["all-green"]["steps"][0]["env"]["GPU_IS_DUE"] == jobs["gpu"]["if"]
-    steps = [step for job in (*jobs.values(), ACTION["runs"]) for step in job["steps"]]
+    steps = [step for job in (*jobs.values(), *NEWEST["jobs"].values(), ACTION["runs"]) for step in job["steps"]]
     assert all(re.fullmatch(r"\./.*|.*@[0-9a-f]{40}", step["uses"]) for step in steps if "uses" in step)
+
+
+def test_the_rows_cover_the_supported_versions_and_a_schedule_tries_the_newest():
+    rows = WORKFLOW["jobs"]["cpu"]["strategy"]["matrix"]["include"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (oldest,) = (name.removeprefix("torch>=") for name in project["dependencies"] if name.startswith("torch"))
+    assert f"{oldest}.0" in {row["torch"] for row in rows}
+    assert {row["python"] for row in rows} == {"3.11", "3.12", "3.13"} and sum(row["main"] for row in rows) == 1
+    commands = "".join(step.get("run", "") for step in NEWEST["jobs"]["newest"]["steps"])
+    assert "schedule" in NEWEST[True] and NEWEST["permissions"] == {} and "torch==" not in commands
+
+
+@pytest.mark.parametrize(("ci", "ending"), [("", "skip"), ("true", "error")])
+def test_gpu_regression_gives_torchs_reason(tmp_path, monkeypatch, ci, ending):
+    (tmp_path / "torch.py").write_text("def ones(*_, device):\n    raise RuntimeError('The driver is too old')")
+    monkeypatch.setenv("CI", ci)
+    monkeypatch.setattr(noxfile, "_pytest", gate := Mock())
+    probe = lambda _, *words, silent: subprocess.check_output([sys.executable, *words], cwd=tmp_path, text=True)  # noqa: E731
+    monkeypatch.setattr(noxfile, "_python", probe)
+    noxfile.gpu_regression(session := Mock())
+    ((name, (message,), _),) = session.method_calls
+    assert name == ending and message.endswith("The driver is too old") and gate.call_args.args[-1] == "cpu"
 
 
 @pytest.fixture
