@@ -19,7 +19,7 @@ def run_each(request):
     samples, rows, engines = [Sample(**fields) for fields in request["samples"]], [], []
     forward, build = Layer.forward, Engine.__init__
     Layer.forward = lambda layer, x, attend: rows.append(len(x)) or forward(layer, x, attend)
-    Engine.__init__ = lambda engine, plan, lean: engines.append(engine) or build(engine, plan, lean)
+    Engine.__init__ = lambda engine, plan, **options: engines.append(engine) or build(engine, plan, **options)
     for folder, settings in request["runs"].items():
         rows.clear()
         succeeded = infer(samples, folder, Settings(**settings))
