@@ -1,5 +1,6 @@
-"""The peak memory of `cosmos-ref convert` on Edge with more and more layers. Needs Linux, and 8 GB of disk."""
+"""Measures the peak memory of `cosmos-ref convert` on Edge with 2 and 14 layers. Needs Linux, and 8 GB of disk."""
 
+import argparse
 import shutil
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,8 @@ from tests.support import python
 CHILD = "import cosmos_ref.cli; assert not cosmos_ref.cli.main(); print(open('/proc/self/status').read())"
 
 
-def build(folder, layers):
+def build(folder: Path, layers: int) -> int:
+    """Write Edge's network with this many layers and every weight 1, and return the weights' size in bytes."""
     config = EDGE.model_copy(update={"num_hidden_layers": layers})
     with torch.device("meta"):
         state = stored_state(Cosmos3(config).bfloat16(), Layout.PUBLISHED)
@@ -29,7 +31,8 @@ def build(folder, layers):
     return sum(like.nbytes for like in state.values())
 
 
-def main():
+def main() -> None:
+    argparse.ArgumentParser(prog="python -m benchmarks.convert_memory", description=__doc__).parse_args()
     for layers in (2, 14):
         with TemporaryDirectory() as scratch:
             last = Path(scratch) / "source"

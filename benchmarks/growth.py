@@ -1,14 +1,17 @@
-"""Each command and call on an input, and on one ten times as large."""
+"""Times each command and call on an input, and on one ten times as large."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from . import growth_cosmos, growth_regress
-from .measuring import header, row
+from .measuring import Work, header, row
+from .models import Bench
 
 
-def growth(_):
-    def seconds(work, n):
+def growth(_: Bench) -> None:
+    """Print the table of growth. It runs on small models on CPU, whatever the options are."""
+
+    def seconds(work: Work, n: int) -> float:
         with TemporaryDirectory() as folder:
             return work(n, Path(folder))
 

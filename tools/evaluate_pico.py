@@ -1,4 +1,4 @@
-"""Measures a checkpoint on the shape world, through the engine: `python -m tools.evaluate_pico`.
+"""Measures a checkpoint on the shape world, through the inference engine.
 
 The control is the same checkpoint with an untrained network. It keeps the trained VAE and vision encoder.
 """
@@ -6,9 +6,11 @@ The control is the same checkpoint with an untrained network. It keeps the train
 import argparse
 import json
 import shutil
+from collections.abc import Iterable, Iterator
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,48 +23,61 @@ from cosmos_ref.checkpoint.seeded import seed_weights
 from cosmos_ref.checkpoint.source import find_checkpoint
 from cosmos_ref.model.network import Cosmos3
 from cosmos_ref.outputs.encode import mp4
-from cosmos_ref.train.world import COLOURS, DIRECTIONS, FPS, SHAPES, STRIDE, random_scene
+from cosmos_ref.train.world import COLOURS, DIRECTIONS, FPS, SHAPES, STRIDE, Scene, random_scene
 from tests import pixels
 from tests.support import engine_for
 
 FIRST_SEED = 2_000_000
-"""Training draws from other streams: those seeded with lists that start with its own seed."""
+"""The trainer draws from other random streams: it seeds them with lists that start with its own seed."""
 PUSHT = {"domain_name": "pusht"}
 WORDINGS = ("A {} {}.", "{} {}", "Draw a {} {}", "please generate an image of a lovely {} {}!")
+Request = dict[str, Any]
+"""The fields of a `Sample`."""
+Checks = Iterator[tuple[str, list[bool]]]
+"""The name of each check, and whether each sample passed it."""
 
 
 class Studio:
-    """Runs samples on a checkpoint, with its own defaults, and writes the media that they need."""
+    """Runs samples on a checkpoint, with its own defaults, and writes their input media into `folder`."""
 
-    def __init__(self, checkpoint, folder, **settings):
-        self.engine, self.folder = engine_for([Sample(prompt="any")], checkpoint, **settings), folder
+    def __init__(self, checkpoint: str | Path, folder: Path, **settings: Any) -> None:
+        self.engine = engine_for([Sample.model_validate({"prompt": "any"})], checkpoint, **settings)
+        self.folder = folder
 
-    def run(self, requests):
-        samples = [Sample(**{"seed": FIRST_SEED + i} | fields) for i, fields in enumerate(requests)]
+    def run(self, requests: Iterable[Request]) -> list[dict[str, Any]]:
+        """Return the outputs of each request. Each gets a seed of its own, unless it names one."""
+        samples = [Sample.model_validate({"seed": FIRST_SEED + i} | fields) for i, fields in enumerate(requests)]
         batches = (self.engine.run_batch(samples[i : i + 25]) for i in range(0, len(samples), 25))
         return [result.outputs for batch in batches for result in batch]
 
-    def clips(self, requests):
+    def clips(self, requests: Iterable[Request]) -> list[np.ndarray]:
+        """Return the clip that each request generates: [3, frames, height, width], from 0 to 255."""
         return [(outputs["vision"] * 255).round().numpy() for outputs in self.run(requests)]
 
-    def replies(self, question, paths):
+    def replies(self, question: str, paths: Iterable[Path]) -> list[str]:
+        """Return the reasoner's reply to one question about each image or video."""
         asked = [{"model_mode": "reasoner", "prompt": question, "vision_path": path} for path in paths]
         return [outputs["reasoner_text"] for outputs in self.run(asked)]
 
-    def _new_file(self, suffix):
+    def _new_file(self, suffix: str) -> Path:
         return self.folder / f"{sum(1 for _ in self.folder.iterdir())}.{suffix}"
 
-    def image(self, clip):
-        Image.fromarray(clip[:, 0].transpose(1, 2, 0).astype(np.uint8)).save(path := self._new_file("png"))
+    def image(self, clip: np.ndarray) -> Path:
+        """Save a clip's first frame as a PNG file."""
+        path = self._new_file("png")
+        Image.fromarray(clip[:, 0].transpose(1, 2, 0).astype(np.uint8)).save(path)
         return path
 
-    def video(self, clip):
-        (path := self._new_file("mp4")).write_bytes(mp4((torch.from_numpy(clip) + 0.5) / 256, FPS, 10))
+    def video(self, clip: np.ndarray) -> Path:
+        """Save a clip as an MP4 file."""
+        path = self._new_file("mp4")
+        path.write_bytes(mp4((torch.from_numpy(clip) + 0.5) / 256, FPS, 10))
         return path
 
-    def following(self, scene):
-        """The request to carry out a scene's actions from its first frame."""
-        (path := self._new_file("json")).write_text(json.dumps(scene.actions.tolist()))
+    def following(self, scene: Scene) -> Request:
+        """Return the request to carry out a scene's actions from its first frame."""
+        path = self._new_file("json")
+        path.write_text(json.dumps(scene.actions.tolist()))
         return PUSHT | {
             "model_mode": "forward_dynamics",
             "vision_path": self.image(scene.render()),
@@ -70,26 +85,30 @@ class Studio:
         }
 
 
-def scenes(count, wanders=False):
-    """Of any size and in any place, not on the grid."""
+def scenes(count: int, wanders: bool = False) -> list[Scene]:
+    """Return random scenes, whose shapes have any size and place, unlike those of `grid_scene`."""
     return [random_scene(RandomState(FIRST_SEED + i), wanders) for i in range(count)]
 
 
-def labels(count):
+def labels(count: int) -> list[tuple[str, str, str]]:
+    """Return `count` triples of colour, shape and direction, cycling through every combination."""
     every = [(colour, shape, way) for way, shape, colour in product(DIRECTIONS, SHAPES, COLOURS)]
     return [every[i % len(every)] for i in range(count)]
 
 
-def same(found, wanted):
+def same(found: Iterable[object], wanted: Iterable[object]) -> list[bool]:
+    """Compare two sequences item by item."""
     return [one == other for one, other in zip(found, wanted, strict=True)]
 
 
-def ends_near(clip, scene):
+def ends_near(clip: np.ndarray, scene: Scene) -> bool:
+    """Return whether the shape in a clip's last frame is within 4 pixels of where the scene ends."""
     place = pixels.centre(clip[:, -1])
-    return place is not None and np.linalg.norm(place - pixels.centre(scene.render()[:, -1])) <= 4
+    return place is not None and bool(np.linalg.norm(place - pixels.centre(scene.render()[:, -1])) <= 4)
 
 
-def images(studio, count):
+def images(studio: Studio, count: int) -> Checks:
+    """Check text2image, and that the reasoner can name what it drew."""
     colours, shapes, _ = zip(*labels(count), strict=True)
     kinds = [*zip(colours, shapes, strict=True)]
     drawn = studio.clips({"model_mode": "text2image", "prompt": "a {} {}".format(*kind)} for kind in kinds)
@@ -108,7 +127,8 @@ def images(studio, count):
     )
 
 
-def clips(studio, count):
+def clips(studio: Studio, count: int) -> Checks:
+    """Check text2video."""
     colours, shapes, ways = zip(*labels(count), strict=True)
     made = studio.clips({"model_mode": "text2video", "prompt": "a {} {} moving {}".format(*x)} for x in labels(count))
     yield "text2video: direction", same(map(pixels.direction, made), ways)
@@ -116,7 +136,8 @@ def clips(studio, count):
     yield "text2video: shape of the last frame", same((pixels.shape(x[:, -1]) for x in made), shapes)
 
 
-def answers(studio, count):
+def answers(studio: Studio, count: int) -> Checks:
+    """Check the reasoner on rendered images and videos."""
     shown = scenes(count)
     replies = studio.replies("What is in the picture?", (studio.image(scene.render()) for scene in shown))
     yield "reasoner, image: colour and shape", same(replies, (f"a {s.colour} {s.shape}" for s in shown))
@@ -126,7 +147,8 @@ def answers(studio, count):
     yield "reasoner, video: direction", same(ways, (scene.direction for scene in shown))
 
 
-def conditioned(studio, count):
+def conditioned(studio: Studio, count: int) -> Checks:
+    """Check the modes that are conditioned on an image, a video or actions."""
     shown, wandering = scenes(count), scenes(count, wanders=True)
     made = studio.clips({"vision_path": studio.image(s.render()), "prompt": f"moving {s.direction}"} for s in shown)
     yield "image2video: direction", same(map(pixels.direction, made), (scene.direction for scene in shown))
@@ -138,29 +160,31 @@ def conditioned(studio, count):
         PUSHT | {"model_mode": "inverse_dynamics", "vision_path": studio.video(s.render())} for s in wandering
     )
     errors = ((x["action"].numpy() - s.actions).sum(0) * STRIDE for x, s in zip(read, wandering, strict=True))
-    yield "inverse_dynamics: ends within 4 pixels", [np.linalg.norm(error) <= 4 for error in errors]
+    yield "inverse_dynamics: ends within 4 pixels", [bool(np.linalg.norm(error) <= 4) for error in errors]
 
 
 CHECKS = {check.__name__: check for check in (images, clips, answers, conditioned)}
 
 
-def untrained(checkpoint, folder):
+def untrained(checkpoint: str, folder: Path) -> Path:
+    """Copy a checkpoint to `folder`, with seeded random weights in place of its trained network."""
     found = find_checkpoint(checkpoint)
     shutil.copytree(found.folder(), folder)
-    seed_weights(network := Cosmos3(found.config), "untrained")
+    network = Cosmos3(found.config)
+    seed_weights(network, "untrained")
     export_transformer(network, folder / "transformer")
     return folder
 
 
-def measure(checkpoint, count, checks=CHECKS):
-    """The share of `count` samples that pass each check."""
+def measure(checkpoint: str | Path, count: int, checks: Iterable[str] = CHECKS) -> dict[str, float]:
+    """Return the share of `count` samples that pass each check."""
     with TemporaryDirectory() as media:
         studio = Studio(checkpoint, Path(media))
-        return {name: np.mean(passed) for check in checks for name, passed in CHECKS[check](studio, count)}
+        return {name: float(np.mean(passed)) for check in checks for name, passed in CHECKS[check](studio, count)}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.evaluate_pico", description=__doc__)
     parser.add_argument("checkpoint", nargs="?", default="pico")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=[*CHECKS])

@@ -1,4 +1,4 @@
-"""The benchmark runs. Its figures are not checked here."""
+"""Checks that the benchmarks run. Their figures are not checked here."""
 
 from benchmarks import __main__ as bench
 from benchmarks import generation, reasoning

@@ -1,4 +1,4 @@
-"""The tool that plants faults must not flatter the gate."""
+"""Tests of `tools.faults`, which must never count a fault as caught when the gate did not catch it."""
 
 import shutil
 
@@ -8,7 +8,7 @@ from tests.support import ROOT, python
 from tools.faults.catalogue import FAULTS, at
 from tools.faults.changes import Stale, Trial, delete, edit, rename, weights
 from tools.faults.harmless import HARMLESS, PARALLEL, TOGETHER
-from tools.faults.runs import copy, outcome
+from tools.faults.runs import Outcome, copy, outcome
 
 
 def test_there_are_enough_and_each_fault_says_where_it_is():
@@ -46,13 +46,13 @@ def test_a_change_that_does_not_apply_is_an_error(tmp_path, change):
 @pytest.mark.parametrize(
     ("status", "output", "expected"),
     [
-        (1, "code changed\nfirst stage that differs: 'noise'\n1 failed", "traced"),
-        (1, "code changed\nfirst stage that differs: 'velocity'\n1 failed", "caught"),
-        (0, "1 passed", "MISSED"),
-        (0, "1 skipped", "ERROR"),
-        (1, "NameError: name 'x' is not defined\n1 failed", "ERROR"),
-        (4, "ERROR: not found", "ERROR"),
+        (1, "code changed\nfirst stage that differs: 'noise'\n1 failed", Outcome.TRACED),
+        (1, "code changed\nfirst stage that differs: 'velocity'\n1 failed", Outcome.CAUGHT),
+        (0, "1 passed", Outcome.MISSED),
+        (0, "1 skipped", Outcome.ERROR),
+        (1, "NameError: name 'x' is not defined\n1 failed", Outcome.ERROR),
+        (4, "ERROR: not found", Outcome.ERROR),
     ],
 )
 def test_outcomes(status, output, expected):
-    assert outcome(Trial("any", [], [], at("noise")), status, output) == expected
+    assert outcome(Trial("any", [], [], at("noise")), status, output) is expected

@@ -1,8 +1,8 @@
-"""The faults. Each says where it was planted, which is what the gate must say too."""
+"""The faults to plant. Each lists the cases that should catch it, and what they must say about where it is."""
 
 import re
 
-from .changes import Trial, configure, edit, rename, weights
+from .changes import Change, StateDict, Trial, configure, edit, rename, weights
 
 IMAGE = "test_goldens.py::test_text2image[tiny-edge-float32]"
 TEXT = "test_goldens.py::test_reasoner[tiny-nano-float32]"
@@ -14,34 +14,53 @@ MLP = "F.relu(up).square() if"
 ATTEND = "    return F.scaled_dot_product_attention(q[None]"
 
 
-def mode(name, checkpoint="tiny-edge"):
+def mode(name: str, checkpoint: str = "tiny-edge") -> str:
+    """Return the gate's case for one model mode."""
     return f"test_modes.py::test_mode[{checkpoint}-{name}]"
 
 
-def at(stage=None, module=None, step=None, verdict="code changed"):
-    """With no `stage`, the difference begins after the last one."""
+def at(
+    stage: str | None = None, module: str | None = None, step: int | None = None, verdict: str = "code changed"
+) -> tuple[str, ...]:
+    """Return the patterns of a verdict that traces a fault to a stage and, if given, to a step and a module.
+
+    With no `stage`, the difference begins after the last stage.
+    """
     place = "every stage is equal" if stage is None else f"first stage that differs: '{stage}'"
-    says = [verdict, place + (f", step {step}:" if step else "")]
-    return (*says, *([rf"first module that differs: \S*{re.escape(module)} \((given|before)"] if module else []))
+    if step:
+        place += f", step {step}:"
+    if module:
+        return verdict, place, rf"first module that differs: \S*{re.escape(module)} \((given|before)"
+    return verdict, place
 
 
-def fault(name, change, test, says, **more):
-    changes, tests = (x if isinstance(x, list) else [x] for x in (change, test))
-    return Trial(name, changes, tests, says, **more)
+def fault(
+    name: str,
+    change: Change | list[Change],
+    test: str | list[str],
+    says: tuple[str, ...],
+    options: tuple[str, ...] = Trial.options,
+) -> Trial:
+    """Make the trial of a fault from one change or several, and one case or several."""
+    changes = change if isinstance(change, list) else [change]
+    tests = test if isinstance(test, list) else [test]
+    return Trial(name, changes, tests, says, options)
 
 
-def _one_ulp(state):
+def _one_ulp(state: StateDict) -> None:
     import torch
 
     state["layers.1.mlp_moe_gen.up_proj.weight"].view(torch.int16)[5, 7] += 1
 
 
-def _surplus(state):
+def _surplus(state: StateDict) -> None:
+    """Add a third layer, which the model does not have."""
     for key in [key for key in state if key.startswith("layers.1.")]:
         state[key.replace("layers.1.", "layers.2.")] = state[key].clone()
 
 
-def _compiled(state):
+def _compiled(state: StateDict) -> None:
+    """Name one layer's keys as `torch.compile` does when it wraps that layer."""
     for key in [key for key in state if key.startswith("layers.1.")]:
         state[key.replace("layers.1.", "layers.1._orig_mod.")] = state.pop(key)
 

@@ -1,28 +1,40 @@
-"""Ways to change a copy of the project. One that finds nothing to change raises."""
+"""Ways to change a copy of the project. A change that finds nothing to alter raises `Stale`."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Change = Callable[[Path], None]
+"""Alters the copy of the project whose root it is given."""
+StateDict = dict[str, "Tensor"]
 
 WEIGHTS = "cosmos_ref/checkpoint/embedded/tiny-edge/transformer/diffusion_pytorch_model.safetensors"
 
 
 class Stale(Exception):
-    """The project has moved on, and the change must be written again."""
+    """A planted change no longer fits the project's code, and must be written again."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    name: str
-    changes: list[Callable[[Path], None]]
-    tests: list[str]
-    """Cases of the gate, as paths under tests/gate."""
-    says: tuple[str, ...] = ()
-    """For a fault, regular expressions that the gate's output must all match for it to count as traced."""
-    options: tuple[str, ...] = ("--golden-no-recheck",)
+    """A fault or a harmless change, with the cases of the gate that are run on it."""
 
-    def apply(self, root):
+    name: str
+    changes: list[Change]
+    tests: list[str]
+    """Cases of the gate, as paths under tests/gate. An empty string stands for the whole gate."""
+    says: tuple[str, ...] = ()
+    """Regular expressions that the gate's output must all match for a fault to count as traced. Empty if harmless."""
+    options: tuple[str, ...] = ("--golden-no-recheck",)
+    """Options for pytest."""
+
+    def apply(self, root: Path) -> None:
+        """Make every change in the copy of the project at `root`."""
         for change in self.changes:
             try:
                 change(root)
@@ -30,10 +42,10 @@ class Trial:
                 raise Stale(f"{self.name!r} no longer applies: {error}") from None
 
 
-def edit(file, old, new):
-    """`file` is under cosmos_ref/, unless it starts with tests/."""
+def edit(file: str, old: str, new: str) -> Change:
+    """Replace the only occurrence of `old` in `file`, which is under cosmos_ref/ unless it starts with tests/."""
 
-    def change(root):
+    def change(root: Path) -> None:
         path = root / (file if file.startswith("tests/") else f"cosmos_ref/{file}")
         text = path.read_text("utf-8")
         if (count := text.count(old)) != 1 or old == new:
@@ -43,18 +55,20 @@ def edit(file, old, new):
     return change
 
 
-def configure(code):
-    """Run `code` when pytest starts."""
+def configure(code: str) -> Change:
+    """Append `code` to conftest.py, so that it runs when pytest starts."""
 
-    def change(root):
+    def change(root: Path) -> None:
         with (root / "tests/conftest.py").open("a", encoding="utf-8") as file:
             file.write(f"\n{code}\n")
 
     return change
 
 
-def rename(old, new):
-    def change(root):
+def rename(old: str, new: str) -> Change:
+    """Replace every whole word that matches the regular expression `old`, in cosmos_ref and the gate's modules."""
+
+    def change(root: Path) -> None:
         total = 0
         for path in (*root.glob("cosmos_ref/**/*.py"), *root.glob("tests/gate/*.py")):
             text, count = re.subn(rf"\b{old}\b", new, path.read_text("utf-8"))
@@ -66,14 +80,15 @@ def rename(old, new):
     return change
 
 
-def weights(alter, metadata=None):
-    """`alter` changes the state dict of tiny-edge in place."""
+def weights(alter: Callable[[StateDict], object], metadata: dict[str, str] | None = None) -> Change:
+    """Save tiny-edge's network again, after `alter` has changed its state dict in place."""
 
-    def change(root):
+    def change(root: Path) -> None:
         from safetensors.torch import load, save
 
         before = (root / WEIGHTS).read_bytes()
-        alter(state := {key: x.clone() for key, x in load(before).items()})
+        state = {key: tensor.clone() for key, tensor in load(before).items()}
+        alter(state)
         if (after := save(state, metadata or {"format": "pt"})) == before:
             raise Stale("the checkpoint is as it was")
         (root / WEIGHTS).write_bytes(after)
@@ -81,8 +96,10 @@ def weights(alter, metadata=None):
     return change
 
 
-def delete(pattern):
-    def change(root):
+def delete(pattern: str) -> Change:
+    """Delete the files that match a glob pattern."""
+
+    def change(root: Path) -> None:
         if not (paths := list(root.glob(pattern))):
             raise Stale(f"there is no {pattern}")
         for path in paths:

@@ -6,7 +6,7 @@ from .changes import Trial, configure, delete, edit, rename, weights
 _CORE = [IMAGE, TEXT, NATIVE]
 _BUDGET = "test_memory.py::test_budget[tiny-edge-text2image]"
 _REVERSE = "def pytest_collection_modifyitems(items):\n    items.reverse()"
-# Not harmless in training: autograd then adds the three gradients in another order, and the gate says so.
+# This is not harmless in training: autograd then adds the three gradients in another order, and the gate says so.
 _REORDERED = Trial(
     "q, k and v are projected in another order, in inference",
     [
@@ -66,6 +66,7 @@ HARMLESS = [
 _ALWAYS = [change for trial in HARMLESS if trial is not _REORDERED for change in trial.changes]
 TOGETHER = Trial("all but the reordering at once, on the whole gate", _ALWAYS, [""])
 LOST = "golden/tests/gate/test_op_goldens/*-float32?.json"
+"""The goldens that `PARALLEL` deletes, for two workers to record again."""
 PARALLEL = Trial(
     "two workers record at once, and nothing is lost",
     [delete(LOST)],

@@ -3,10 +3,12 @@
 import random
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 from cosmic_ray import plugins
 from cosmic_ray.ast import ast_nodes, get_ast
 from cosmic_ray.mutating import mutate_code
+from parso.tree import NodeOrLeaf
 
 SCOPES = {
     "inference": """
@@ -31,24 +33,29 @@ SCOPES = {
 
 @dataclass(frozen=True)
 class Mutant:
+    """One small change to one file, made by an operator of cosmic-ray."""
+
     scope: str
     file: str
     line: int
     operator: str
     occurrence: int
+    """The index of this mutation among all that the operator can make in the file."""
 
-    def apply(self, text):
+    def apply(self, text: str) -> str:
+        """Return the file's text with the mutation made."""
         return mutate_code(text, plugins.get_operator(self.operator)(), self.occurrence)
 
-    def describe(self, text):
-        """The line as it becomes."""
+    def describe(self, text: str) -> str:
+        """Return the mutant's place, and the first line that it changes, before and after."""
         before, after = text.splitlines(), self.apply(text).splitlines()
-        at = next((i for i, pair in enumerate(zip(before, after, strict=False)) if len({*pair}) > 1), self.line - 1)
+        changed = (i for i, (old, new) in enumerate(zip(before, after, strict=False)) if old != new)
+        at = next(changed, self.line - 1)
         return f"{self.file}:{self.line}\n  - {before[at].strip()}\n  + {after[at].strip()}"
 
 
-def _is_annotation(node):
-    """`int | None` is no arithmetic."""
+def _is_annotation(node: NodeOrLeaf) -> bool:
+    """Return whether a node is part of a type annotation, where the `|` of `int | None` is not worth mutating."""
     while node.parent is not None:
         siblings, kind = node.parent.children, node.parent.type
         before = siblings[siblings.index(node) - 1]
@@ -58,21 +65,26 @@ def _is_annotation(node):
     return False
 
 
-def _sites(scope, root, path):
-    """For each place in the file, the mutants that the library can make there."""
-    nodes, sites = list(ast_nodes(get_ast(path.read_text("utf-8")))), defaultdict(list)
+def _sites(scope: str, root: Path, path: Path) -> list[list[Mutant]]:
+    """Return, for each place in a file, the mutants that cosmic-ray can make there."""
+    file = path.relative_to(root).as_posix()
+    nodes = list(ast_nodes(get_ast(path.read_text("utf-8"))))
+    sites = defaultdict(list)
     for name in sorted(plugins.operator_names()):
-        if not (kind := plugins.get_operator(name)).arguments():
-            operator = kind()
-            places = ((node, place) for node in nodes for place in operator.mutation_positions(node))
-            for occurrence, (node, place) in enumerate(places):
-                if not _is_annotation(node):
-                    sites[place].append(Mutant(scope, path.relative_to(root).as_posix(), place[0][0], name, occurrence))
+        operator_class = plugins.get_operator(name)
+        if operator_class.arguments():  # Such an operator must be configured before it can run.
+            continue
+        operator = operator_class()
+        places = ((node, place) for node in nodes for place in operator.mutation_positions(node))
+        for occurrence, (node, place) in enumerate(places):
+            if not _is_annotation(node):
+                (line, _column), _end = place
+                sites[place].append(Mutant(scope, file, line, name, occurrence))
     return [sites[place] for place in sorted(sites)]
 
 
-def draw(root, count, seed):
-    """Half from each scope. Each place is as likely as any other, however many mutants it allows."""
+def draw(root: Path, count: int, seed: int) -> list[Mutant]:
+    """Draw mutants at random, half from each scope. Each place is equally likely, however many mutants it allows."""
     generator, mutants = random.Random(seed), []
     for scope, patterns in SCOPES.items():
         paths = [sorted(root.glob(pattern)) for pattern in patterns.split()]
