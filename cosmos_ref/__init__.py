@@ -1,4 +1,4 @@
-"""A small reference implementation of NVIDIA Cosmos3 inference. Its names are imported when they are first used."""
+"""A small reference implementation of NVIDIA Cosmos3 inference. The public names are imported on first use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,11 +13,14 @@ if TYPE_CHECKING:
     from .settings import Settings
 
 __all__ = ["Engine", "InputError", "Result", "Sample", "Settings", "infer", "load", "load_samples"]
-_HOMES = ("errors", "samples.files", "settings", "outputs.results", "runtime.engine", "api")
+_MODULES = ("errors", "samples.files", "settings", "outputs.results", "runtime.engine", "api")
+"""The modules that define the public names, in the order in which they are searched."""
 
 
 def __getattr__(name: str) -> Any:
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := import_module(f".{home}", __name__), name):
-            return getattr(module, name)
+    if name in __all__:
+        for module_name in _MODULES:
+            module = import_module(f".{module_name}", __name__)
+            if hasattr(module, name):
+                return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

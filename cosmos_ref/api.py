@@ -1,4 +1,4 @@
-"""What the command line does, from Python."""
+"""The Python API: `load` returns a model to run in memory, and `infer` does what `cosmos-ref infer` does."""
 
 import logging
 import os
@@ -27,7 +27,11 @@ log = logging.getLogger("cosmos_ref")
 
 
 def load(settings: Settings | None = None, samples: Sequence[Sample] = ()) -> Engine:
-    """A model in this process alone. Given the `samples` to come, it leaves out what they do not need."""
+    """Load a model in this process, without any parallelism.
+
+    Pass the `samples` that you will run to leave out the parts that they do not need: if all are reasoner samples,
+    nothing that only generation uses is loaded.
+    """
     return Engine(plan_run(samples, settings or Settings()))
 
 
@@ -37,9 +41,10 @@ def infer(
     settings: Settings | None = None,
     skipped: Sequence[Invalid] = (),
 ) -> bool:
-    """Write each sample's folder under `output_dir`. Returns whether all succeeded; bad input raises `InputError`.
+    """Run the samples and write each one's folder under `output_dir`. Return whether all succeeded.
 
-    Under torchrun, every rank must call it with the same arguments.
+    `skipped` lists invalid samples to record as skipped. Bad input raises `InputError`. Under torchrun, every rank must
+    call this with the same arguments.
     """
     output_dir = Path(output_dir).expanduser()
     names = [sample.name for sample in samples] + [invalid.name for invalid in skipped]
@@ -53,21 +58,24 @@ def infer(
     output_dir.mkdir(parents=True, exist_ok=True)
     world = plan.dims.world_size
     with process_group(world, pick_device(plan.settings.device, world)):
-        is_first = world == 1 or dist.get_rank() == 0
-        with log_files(output_dir) if is_first else nullcontext():
-            # The first rank's seeds count, and it alone downloads.
-            local = [with_local_media(s, output_dir / s.name / "inputs") for s in plan.samples] if is_first else []
+        is_rank_zero = world == 1 or dist.get_rank() == 0
+        with log_files(output_dir) if is_rank_zero else nullcontext():
+            # Only rank 0 downloads media. All ranks then take its samples, so that they share its random seeds.
+            local = []
+            if is_rank_zero:
+                local = [with_local_media(sample, output_dir / sample.name / "inputs") for sample in plan.samples]
             plan = replace(plan, samples=tuple(gather(local, world)[0]))
-            if is_first:
-                _announce(plan)
+            if is_rank_zero:
+                _log_plan(plan)
             engine = Engine(plan, prune_to_samples=True)
-            for invalid in skipped if is_first else ():
-                log.warning("skipped %s", invalid.message)
-                write_skip(output_dir / invalid.name, invalid.message)
+            if is_rank_zero:
+                for invalid in skipped:
+                    log.warning("skipped %s", invalid.message)
+                    write_skip(output_dir / invalid.name, invalid.message)
             return Runner(engine, output_dir).run()
 
 
-def _announce(plan: Plan) -> None:
+def _log_plan(plan: Plan) -> None:
     for warning in plan.warnings:
         log.warning("%s", warning)
     left_out = ", ".join(DESCRIPTIONS[flag] for flag in plan.parts.dropped)

@@ -16,7 +16,10 @@ class PrunedError(RuntimeError):
 
 @contextmanager
 def configuring(what: str) -> Iterator[None]:
-    """For a library's constructor, which may raise anything when a config does not suit it."""
+    """Turn an error in the block into an `InputError` that blames the checkpoint's config for `what`.
+
+    Wrap a library's constructor in this, since it may raise anything when given a config that does not suit it.
+    """
     try:
         yield
     except ImportError:
@@ -26,6 +29,6 @@ def configuring(what: str) -> Iterator[None]:
 
 
 def explain(error: ValidationError) -> str:
-    """One line that names each field and what is wrong with it."""
+    """Return a pydantic error as one line that names each field and what is wrong with it."""
     problems = ((".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")) for e in error.errors())
     return "; ".join(f"{field}: {message}" if field else message for field, message in problems)

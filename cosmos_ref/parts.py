@@ -25,7 +25,7 @@ DESCRIPTIONS = {
 
 @dataclass(frozen=True)
 class Parts:
-    """Each flag works alone. A part that the checkpoint does not have is never built."""
+    """One independent flag for each optional part. A part that the checkpoint does not have is never built."""
 
     include_gen_pathway: bool = True
     vision_gen: bool = True
@@ -35,7 +35,7 @@ class Parts:
     include_video: bool = True
 
     def overridden(self, overrides: Iterable[str]) -> "Parts":
-        """Apply upstream's `model.config.<key>=<true|false>` strings, later ones winning."""
+        """Return a copy with upstream's `model.config.<key>=<true|false>` overrides applied. Later ones win."""
         flags = {key: flag for flag, key in OVERRIDE_KEYS.items()}
         changes = {}
         for override in overrides:
@@ -49,6 +49,7 @@ class Parts:
 
     @property
     def dropped(self) -> list[str]:
+        """The names of the flags that are off."""
         return [flag for flag in DESCRIPTIONS if not getattr(self, flag)]
 
 
@@ -57,11 +58,12 @@ def is_reasoner_only(samples: Sequence[Sample]) -> bool:
 
 
 def reasoner_only_overrides() -> list[str]:
-    """The overrides that drop everything which only generation uses."""
+    """Return the overrides that drop every part which only generation uses."""
     return [f"{key}=false" for key in OVERRIDE_KEYS.values()]
 
 
 def why_absent(flag: str) -> str:
+    """Return the error message for using a part that `flag` left out, with the ways to get it back."""
     remedy = f"remove the override {OVERRIDE_KEYS[flag]}=false, or " if flag in OVERRIDE_KEYS else ""
     return (
         f"this needs the {DESCRIPTIONS[flag]}, which {flag}=False left out. Only reasoner-only runs can do without: "

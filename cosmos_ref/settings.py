@@ -9,6 +9,7 @@ from .checkpoint.source import DEFAULT
 from .parallel.dims import Preset
 
 Budget = Annotated[PositiveInt | None, BeforeValidator(lambda value: None if value == "None" else value)]
+"""A limit on a batch's size. On the command line, the word None turns it off."""
 
 
 class Settings(BaseModel):
@@ -66,7 +67,10 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _one_budget(cls, given: Any) -> Any:
-        return {"max_num_seqs": None} | given if isinstance(given, dict) and given.get("max_model_len") else given
+        """Drop the default of `max_num_seqs` when `max_model_len` is given, since only one of them may be set."""
+        if isinstance(given, dict) and given.get("max_model_len"):
+            return {"max_num_seqs": None} | given
+        return given
 
     @model_validator(mode="after")
     def _consistent(self) -> "Settings":

@@ -1,4 +1,4 @@
-"""What all that write a checkpoint share, and a network in the published layout."""
+"""Helpers for all code that writes a checkpoint, and the export of a network in the published layout."""
 
 import json
 import os
@@ -24,7 +24,7 @@ UNIPC = {"_class_name": "UniPCMultistepScheduler", "prediction_type": "flow_pred
 
 
 def pipeline_index(has_sound: bool, **options: Any) -> dict[str, Any]:
-    """`model_index.json`."""
+    """Return the contents of `model_index.json`, which tells diffusers the class of each component."""
     return {
         "_class_name": "Cosmos3OmniPipeline",
         **options,
@@ -42,19 +42,25 @@ def write_json(path: Path, fields: dict[str, Any]) -> None:
 
 @contextmanager
 def claimed(folder: Path, refusal: str) -> Iterator[None]:
-    """Keeps other processes out of `folder`. A process that dies gives up its claim."""
+    """Lock `folder` against other processes. If one holds it already, raise `InputError` with the text `refusal`.
+
+    The lock is released if its process dies.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(folder / ".lock").acquire(timeout=0)
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
         raise InputError(refusal) from None
-    with held:
+    with lock:
         yield
 
 
 @contextmanager
 def staged(output: Path) -> Iterator[Path]:
-    """An empty folder that becomes `output` if the block ends well. It replaces one that a killed process left."""
+    """Yield an empty staging folder, and rename it to `output` if the block succeeds.
+
+    A staging folder that a killed process left behind is replaced.
+    """
     work = output.with_name(partial_name(output))
     with claimed(work, f"another process is writing {output}"):
         folder = work / "checkpoint"
@@ -69,14 +75,17 @@ def staged(output: Path) -> Iterator[Path]:
                 output.rmdir()  # Fails, as the rename does, if something was put there meanwhile.
             folder.rename(output)
         finally:
-            shutil.rmtree(folder, ignore_errors=True)  # While the lock's file is still there.
+            shutil.rmtree(folder, ignore_errors=True)  # First, while the lock file in `work` still exists.
             shutil.rmtree(work, ignore_errors=True)
 
 
 def save_dcp(
-    state: Mapping[str, Tensor], folder: Path, planner: Any = None, no_dist: bool = False, **writing: Any
+    state: Mapping[str, Tensor], folder: Path, planner: Any = None, no_dist: bool = False, **writer_options: Any
 ) -> None:
-    """`dcp.save`, but a full disk raises `OSError`, and Ctrl-C `KeyboardInterrupt`. `writing` goes to the writer."""
+    """Call `dcp.save`, but let a full disk raise `OSError` and Ctrl-C raise `KeyboardInterrupt`.
+
+    `writer_options` are passed to `dcp.FileSystemWriter`.
+    """
     import torch.distributed.checkpoint as dcp
 
     class Writer(dcp.FileSystemWriter):
@@ -89,8 +98,8 @@ def save_dcp(
                 raise
 
     try:
-        dcp.save(dict(state), storage_writer=Writer(folder, **writing), planner=planner, no_dist=no_dist)
-    except dcp.CheckpointException as error:  # A BaseException, which callers would miss.
+        dcp.save(dict(state), storage_writer=Writer(folder, **writer_options), planner=planner, no_dist=no_dist)
+    except dcp.CheckpointException as error:  # It is a BaseException, which `except Exception` would miss.
         raise error.failures[min(error.failures)][0] from None
 
 

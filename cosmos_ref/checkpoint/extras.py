@@ -14,25 +14,27 @@ from .load import Match, match_module, stored_dtype
 from .names import VISION_ENCODER
 from .source import Checkpoint, read_config
 
-# What stands before the name of the encoder's first tensor: in Edge's files and transformers', in Qwen's published
-# files, and in a DCP or upstream's export.
+# The prefixes that the encoder's keys are stored under. In order: in Edge's files and those of transformers, in Qwen's
+# published files, in a DCP, and in upstream's export.
 _PREFIXES = ("model.visual.", "", "net.language_model.visual.", "model.net.language_model.visual.")
 # When transformers saves Edge, it gives the encoder's layers the names that it gives the reasoner's.
 _RESAVED = {"q_proj": "to_q", "k_proj": "to_k", "v_proj": "to_v", "fc1": "up_proj", "fc2": "down_proj"}
 
 
-def _is_encoders(key: str) -> bool:
+def _is_encoder_key(key: str) -> bool:
     return bool(re.fullmatch(VISION_ENCODER, key.replace("net_ema.", "net.", 1)))
 
 
 def match_encoder(checkpoint: Checkpoint, dtype: str = "auto", use_ema: bool = True) -> Match[VisionEncoder]:
-    """From among the network's own weights if it is there, and otherwise from `vision_encoder/`."""
+    """Build the vision encoder on the meta device, and check its keys against the checkpoint.
+
+    Its weights are taken from among the network's own if they are there, and otherwise from `vision_encoder/`.
+    """
     contents = checkpoint.contents()
-    own = {key: entry for key, entry in contents.entries.items() if _is_encoders(key)}
-    root = checkpoint.folder("config.json", *["vision_encoder/*"] * (not own))
-    configs = (
-        read_config(path) for path in (root / "config.json", root / "vision_encoder/config.json") if path.is_file()
-    )
+    own = {key: entry for key, entry in contents.entries.items() if _is_encoder_key(key)}
+    root = checkpoint.folder("config.json") if own else checkpoint.folder("config.json", "vision_encoder/*")
+    config_paths = (root / "config.json", root / "vision_encoder/config.json")
+    configs = (read_config(path) for path in config_paths if path.is_file())
     config = next((config for config in configs if isinstance(config.get("vision_config"), dict)), None)
     if config is None or not (own or (root / "vision_encoder").is_dir()):
         raise InputError(f"{checkpoint.name} has no vision encoder, so its reasoner cannot see an image or a video")
@@ -46,9 +48,9 @@ def match_encoder(checkpoint: Checkpoint, dtype: str = "auto", use_ema: bool = T
         contents = read_contents(root / "vision_encoder")
     with torch.device("meta"), configuring("the vision encoder"):
         encoder = VisionEncoder(config, checkpoint.config.is_nemotron)
-    first = next(iter(encoder.visual.state_dict()))
-    prefix = next((prefix for prefix in prefixes if prefix + first in contents.entries), prefixes[0])
-    encoder.to(stored_dtype(contents, prefix + first, dtype))
+    first_key = next(iter(encoder.visual.state_dict()))
+    prefix = next((prefix for prefix in prefixes if prefix + first_key in contents.entries), prefixes[0])
+    encoder.to(stored_dtype(contents, prefix + first_key, dtype))
     names = {}
     for key in encoder.state_dict():
         name = key.replace("visual.", prefix, 1) if key.startswith("visual.") else f"model.{key}"
@@ -58,6 +60,7 @@ def match_encoder(checkpoint: Checkpoint, dtype: str = "auto", use_ema: bool = T
 
 
 def match_sound(checkpoint: Checkpoint, dtype: str = "auto") -> Match[SoundTokenizer]:
+    """Build the sound tokenizer on the meta device, and check its keys against the checkpoint."""
     folder = checkpoint.folder("sound_tokenizer/*") / "sound_tokenizer"
     if not folder.is_dir():
         raise InputError(f"{checkpoint.name} has no sound_tokenizer/, which sound needs")

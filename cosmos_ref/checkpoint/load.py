@@ -32,20 +32,21 @@ Module = TypeVar("Module", bound=nn.Module)
 
 @dataclass
 class Match(Generic[Module]):
-    """A module on the meta device, set against a checkpoint's metadata."""
+    """A module on the meta device, paired with a checkpoint's metadata and the report on how their keys match."""
 
     module: Module
     contents: Contents
     names: dict[str, str]
-    """Live key -> stored key."""
+    """Maps each key of the module's state dict (a live key) to its name in the checkpoint."""
     report: KeyReport
 
     def check(self) -> None:
+        """Raise `InputError` if the checkpoint does not fit the module."""
         if not self.report.ok:
             raise InputError(f"the checkpoint does not fit the model\n{self.report.text(limit=10)}")
 
     def read(self, key: str, like: Tensor) -> Tensor:
-        """A live key's tensor, on the host. One that a rule lets the checkpoint lack is zero."""
+        """Read a live key's tensor to the CPU, in the dtype of `like`. If a rule lets it be missing, return zeros."""
         name = self.names[key]
         if any(rule.allows == "missing" and name in keys for rule, keys in self.report.excused.items()):
             return torch.zeros_like(like, device="cpu")
@@ -54,20 +55,25 @@ class Match(Generic[Module]):
     def load(
         self, device: torch.device, files: MappedFiles | None = None, unused_modules: Sequence[str] = ()
     ) -> dict[str, str]:
-        """Fill the module. Returns the digest of each live key's tensor.
+        """Load the weights into the module, and return the digest of each live key's tensor.
 
-        The `unused_modules` are pruned. Their digests are still taken, so the checkpoint keeps one identity.
+        With `files`, tensors are memory-mapped where possible. The `unused_modules` are pruned, but their digests are
+        still taken, so that the checkpoint's identity does not depend on the samples.
         """
         self.check()
-        wanted, dropped = self.module.state_dict(), tuple(f"{name}." for name in unused_modules)
+        wanted = self.module.state_dict()
+        unused_prefixes = tuple(f"{name}." for name in unused_modules)
 
         def read(key: str) -> tuple[Tensor, str]:
             entry = self.contents.entries.get(self.names[key])
             mapped = files.tensor(entry, wanted[key].dtype) if files and entry else None
-            md5 = digest(tensor := self.read(key, wanted[key]) if mapped is None else mapped)
+            tensor = self.read(key, wanted[key]) if mapped is None else mapped
+            md5 = digest(tensor)
             if files and mapped is not None:
                 files.release()
-            return wanted[key] if key.startswith(dropped) else tensor.to(device), md5
+            if key.startswith(unused_prefixes):
+                return wanted[key], md5  # It stays on the meta device until its module is pruned.
+            return tensor.to(device), md5
 
         with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
             loaded = dict(zip(wanted, pool.map(read, wanted), strict=True))
@@ -80,23 +86,24 @@ class Match(Generic[Module]):
 
 
 def _pattern(keys: list[str]) -> str:
-    """Matches these keys, and their like in other layers."""
+    """Return a regular expression that matches these keys, with any layer number in place of theirs."""
     return "|".join(dict.fromkeys(re.sub(r"(?<=layers\\\.)\d+", r"\\d+", re.escape(key)) for key in keys))
 
 
 def match_module(
     module: Module, contents: Contents, names: dict[str, str], rules: list[Rule], cast: bool
 ) -> Match[Module]:
+    """Check a module's keys against a checkpoint. With `cast`, allow floating-point dtypes to differ."""
     state = {names[key]: tensor for key, tensor in module.state_dict().items()}
     stored = {key: contents.entries[key].dtype for key in state if key in contents.entries}
-    if cast and (
-        keys := [k for k, dtype in stored.items() if dtype in _CASTABLE and f"torch.{dtype}" != str(state[k].dtype)]
-    ):
-        rules = [*rules, Rule("cast by --dtype", _pattern(keys), "dtype")]
+    to_cast = [key for key, dtype in stored.items() if dtype in _CASTABLE and f"torch.{dtype}" != str(state[key].dtype)]
+    if cast and to_cast:
+        rules = [*rules, Rule("cast by --dtype", _pattern(to_cast), "dtype")]
     return Match(module, contents, names, check_keys(state, contents, rules=rules))
 
 
 def stored_dtype(contents: Contents, key: str, asked: str) -> torch.dtype:
+    """Return the dtype to build a module in: the one that was `asked` for, or for `auto`, that of the stored `key`."""
     if asked != "auto":
         return DTYPES[asked]
     stored = contents.entries[key].dtype if key in contents.entries else "float32"
@@ -108,6 +115,8 @@ def stored_dtype(contents: Contents, key: str, asked: str) -> torch.dtype:
 
 
 def _language_model_rules(contents: Contents, config: ModelConfig) -> list[Rule]:
+    """Return the rules that excuse the ways in which a plain language model's keys differ from a tower's."""
+
     def holds(ending: str) -> bool:
         return any(key.endswith(ending) for key in contents.entries)
 
@@ -118,7 +127,10 @@ def _language_model_rules(contents: Contents, config: ModelConfig) -> list[Rule]
 
 
 def match_network(checkpoint: Checkpoint, parts: Parts, dtype: str = "auto", use_ema: bool = True) -> Match[Cosmos3]:
-    """Every stored key must belong to the live model or to a named rule. With `auto`, nothing is cast."""
+    """Build the network on the meta device, and check its keys against the checkpoint.
+
+    Every stored key must belong to the live model or be excused by a named rule. With dtype `auto`, nothing is cast.
+    """
     contents, config = checkpoint.contents(), checkpoint.config
     if contents.faults and not any(key.endswith("embed_tokens.weight") for key in contents.entries):
         raise InputError("\n".join(contents.faults))
@@ -137,15 +149,16 @@ def match_network(checkpoint: Checkpoint, parts: Parts, dtype: str = "auto", use
 
     with torch.device("meta"):
         model = Cosmos3(config, parts).to(stored_dtype(contents, name("embed_tokens.weight"), dtype))
-        whole = Cosmos3(config) if checkpoint.has_generator and parts.dropped else model
-    if parts.vision_gen:  # diffusers saves it in float32 among bfloat16 weights. It computes in float32 either way.
+        unpruned = Cosmos3(config) if checkpoint.has_generator and parts.dropped else model
+    if parts.vision_gen:
+        # diffusers saves the time embedder in float32 among bfloat16 weights. It computes in float32 either way.
         stored = contents.entries.get(name("vision.time_embedder.linear_1.weight"))
         if stored and stored.dtype == "float32":
             model.vision.time_embedder.float()
 
     names = {key: name(key) for key in model.state_dict()}
     pruned = defaultdict(list)
-    for key in whole.state_dict():
+    for key in unpruned.state_dict():
         if key not in names and name(key) in contents.entries:
             pruned[_PART_OF[key.partition(".")[0]]].append(name(key))
     rules = [Rule(f"pruned {DESCRIPTIONS[flag]}", _pattern(keys)) for flag, keys in pruned.items()]
@@ -160,6 +173,7 @@ def match_network(checkpoint: Checkpoint, parts: Parts, dtype: str = "auto", use
 
 
 def match_vae(checkpoint: Checkpoint, dtype: str = "auto") -> Match[Vae]:
+    """Build the VAE on the meta device, and check its keys against the checkpoint."""
     folder = checkpoint.folder("vae/*") / "vae"
     config, contents = read_config(folder / "config.json"), read_contents(folder)
     with torch.device("meta"):
@@ -173,7 +187,10 @@ def match_vae(checkpoint: Checkpoint, dtype: str = "auto") -> Match[Vae]:
 
 
 def digests_by_part(digests: dict[str, str]) -> dict[str, str]:
-    """One digest for each part, taken over upstream's key names so that renaming a live module does not move it."""
+    """Combine the digests of the network's tensors into one for each part.
+
+    They are combined under upstream's key names, so that renaming a live module does not change the result.
+    """
     parts: dict[str, dict[str, str]] = defaultdict(dict)
     for key, md5 in digests.items():
         part = key.partition(".")[0]

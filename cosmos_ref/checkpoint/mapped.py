@@ -1,4 +1,4 @@
-"""Weights that stay in their files, and take up the process's memory only while a stage of the run reads them.
+"""Memory-mapped weights, which count towards the process's memory only while a stage of the run reads them.
 
 Reading a mapped page of a file that was truncated kills the process. So a file is mapped only under a read lease, with
 which the kernel holds back any writer until the mapping has been detached from the file.
@@ -26,7 +26,10 @@ _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 
 def _take_lease(handle: BinaryIO) -> bool:
-    """Linux grants a lease to the file's owner, if nothing has it open for writing and the file system has leases."""
+    """Try to take a read lease on an open file, and return whether that worked.
+
+    Only Linux grants one: to the file's owner, if nothing has it open for writing and the file system has leases.
+    """
     if sys.platform == "linux":
         import fcntl
 
@@ -38,7 +41,7 @@ def _take_lease(handle: BinaryIO) -> bool:
 
 
 class _Mapping:
-    """One leased file, with a thread that waits for a writer."""
+    """The mapping of one leased file. A thread polls the lease, and detaches the mapping when a writer appears."""
 
     def __init__(self, handle: BinaryIO) -> None:
         self.pages = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -60,7 +63,7 @@ class _Mapping:
                 fcntl.fcntl(self._handle, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
     def _detach(self) -> None:
-        """Put zeros in place of the file's pages, in one step, since other threads may be reading them."""
+        """Map zeros over the file's pages. One `mmap` call does it, since other threads may be reading them."""
         self.is_detached = True
         address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(self.pages)))
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED | _MAP_NORESERVE
@@ -71,7 +74,10 @@ class _Mapping:
 
 
 class MappedFiles:
-    """`release` undoes any write to its tensors, so they must never reach a user's code."""
+    """Hands out tensors that are backed by their checkpoint files.
+
+    `release` undoes any write to these tensors, so they must never reach a user's code.
+    """
 
     def __init__(self) -> None:
         self._mappings: dict[Path, _Mapping] = {}
@@ -79,11 +85,17 @@ class MappedFiles:
         self._lock = Lock()
 
     def tensor(self, entry: Entry, dtype: torch.dtype) -> Tensor | None:
-        """None if it must be copied. float32 always is: MKL's sums depend on alignment, and so would on the file."""
+        """Return a stored tensor as a view of its file, or None if the caller must read a copy instead.
+
+        Only large bfloat16 tensors are mapped. float32 is always copied: MKL's sums depend on memory alignment, so the
+        results would depend on the tensor's offset in its file.
+        """
         if (entry.dtype, dtype, len(entry.chunks)) != ("bfloat16", torch.bfloat16, 1):
             return None
         (chunk,) = entry.chunks
-        if chunk.archived or chunk.start % 4 or chunk.length < MIN_BYTES or not (mapping := self._map(chunk.file)):
+        if chunk.archived or chunk.start % 4 or chunk.length < MIN_BYTES:
+            return None
+        if (mapping := self._map(chunk.file)) is None:
             return None
         if len(mapping.pages) < chunk.start + chunk.length:
             raise CheckpointError(f"{chunk.file} is short")
@@ -102,13 +114,13 @@ class MappedFiles:
             return self._mappings.get(path)
 
     def release(self) -> None:
-        """Hand every page back to the system's file cache. The tensors stay valid, and fetch what they next read."""
+        """Hand every page back to the system's file cache. The tensors stay valid, and are paged in when next read."""
         with self._lock:
             for mapping in self._mappings.values():
                 mapping.pages.madvise(mmap.MADV_DONTNEED)
 
     def check(self) -> None:
-        """Raise if a file was opened for writing. Whatever was computed since then is void."""
+        """Raise if a mapped file was opened for writing. Its tensors have read as zeros since, so results are void."""
         for path, mapping in self._mappings.items():
             if mapping.is_detached:
                 raise CheckpointError(f"{path} was written to during the run")

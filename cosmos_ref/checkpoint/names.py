@@ -1,4 +1,7 @@
-"""The one table of key names. Layouts differ in names only: no tensor is transposed, split or fused."""
+"""Maps the live model's state dict keys to the names that each checkpoint layout stores them under.
+
+Layouts differ in names only: no tensor is transposed, split or fused.
+"""
 
 import re
 from collections.abc import Container
@@ -11,17 +14,20 @@ from ..model.network import Cosmos3
 
 
 class Layout(Enum):
+    """A checkpoint's naming scheme. Each value is an index into the stored names of a row of `_ROWS`."""
+
     DCP = 0
     PUBLISHED = 1
     TRANSFORMERS = 2
     EXPORT = 3
     """What upstream's `export_model` writes."""
     LANGUAGE_MODEL = 4
-    """A plain Llama or Qwen, which is a reasoner tower."""
+    """A plain Llama or Qwen model, which loads as a reasoner tower."""
 
 
-# Live, DCP, published, transformers ("-": not stored there). The first row that fits wins, and the rest of the key
-# is kept. # is a layer's number and * one word. Capitals are spelled out in _SHORT.
+# The columns are the live model's key prefix, then its name in the DCP, published and transformers layouts. "-" means
+# that the layout does not store it. The first row that matches a key is used, and the rest of the key is kept.
+# "#" stands for a layer's number and "*" for one word. Words in capitals are expanded by _ABBREVIATIONS.
 _TABLE = """
 embed_tokens                    LM.embed_tokens              embed_tokens             HF.embed_tokens
 lm_head                         net.language_model.lm_head   lm_head                  lm_head
@@ -47,21 +53,33 @@ sound.proj_in                   net.sound2llm                audio_proj_in      
 sound.proj_out                  net.llm2sound                audio_proj_out           -
 sound.modality_embed            net.sound_modality_embed     audio_modality_embed     -
 """
-_SHORT = {"LM": "net.language_model.model", "HF": "model.language_model", "L": "layers.#", "A": "layers.#.self_attn"}
+_ABBREVIATIONS = {
+    "LM": "net.language_model.model",
+    "HF": "model.language_model",
+    "L": "layers.#",
+    "A": "layers.#.self_attn",
+}
 _NEMOTRON_MLP = {".up_proj.": ".fc1.", ".down_proj.": ".fc2."}  # transformers' names, for this family alone.
 
 VISION_ENCODER = (
     r"(net\.language_model\.visual|model\.net\.language_model\.visual|model\.visual|model\.projector"
     r"|blocks|patch_embed|pos_embed|merger|deepstack_merger_list)\..+"
 )
+"""A regular expression for the vision encoder's stored keys, in any layout."""
+
+
+def _expand(name: str) -> str:
+    return ".".join(_ABBREVIATIONS.get(word, word) for word in name.split("."))
 
 
 def _rows() -> list[tuple[re.Pattern[str], list[str]]]:
+    """Compile each row of `_TABLE` to a pattern for the live key, and a replacement template for each `Layout`."""
     rows = []
     for line in _TABLE.strip().splitlines():
-        live, *stored = (".".join(_SHORT.get(word, word) for word in name.split(".")) for name in line.split())
-        dcp, _, transformers = stored
-        stored += [f"model.{dcp}", transformers.replace(_SHORT["HF"], "model")]
+        live, dcp, published, transformers = map(_expand, line.split())
+        export = f"model.{dcp}"
+        language_model = transformers.replace(_ABBREVIATIONS["HF"], "model")
+        stored = [dcp, published, transformers, export, language_model]
         pattern = live.replace(".", r"\.").replace("#", r"(?P<layer>\d+)").replace("*", r"(?P<word>\w+)")
         templates = [name.replace("#", r"\g<layer>").replace("*", r"\g<word>") for name in stored]
         rows.append((re.compile(rf"{pattern}(?=\.|$)"), templates))
@@ -72,6 +90,7 @@ _ROWS = _rows()
 
 
 def stored_name(live: str, layout: Layout, nemotron: bool = False) -> str:
+    """Return the name that `layout` stores a live key under. Raise `KeyError` if it does not store that key."""
     for pattern, templates in _ROWS:
         if (match := pattern.match(live)) and templates[layout.value] != "-":
             name = match.expand(templates[layout.value]) + live[match.end() :]
@@ -83,13 +102,13 @@ def stored_name(live: str, layout: Layout, nemotron: bool = False) -> str:
 
 
 def stored_state(model: Cosmos3, layout: Layout) -> dict[str, Tensor]:
-    """The model's state dict as a checkpoint of this layout names it. It can be passed to `dcp.save` or `dcp.load`."""
+    """Return the model's state dict under the key names of `layout`, ready for `dcp.save` or `dcp.load`."""
     nemotron = model.config.is_nemotron
     return {stored_name(key, layout, nemotron): tensor for key, tensor in model.state_dict().items()}
 
 
 def layout_of(keys: Container[str]) -> Layout:
-    """Judged by the token embedding, which every checkpoint has."""
+    """Detect a checkpoint's layout from the name of its token embedding, which every checkpoint has."""
     names = {layout: stored_name("embed_tokens.weight", layout) for layout in Layout}
     for layout, name in names.items():
         if name in keys or ema_name(name) in keys:
@@ -98,4 +117,5 @@ def layout_of(keys: Container[str]) -> Layout:
 
 
 def ema_name(name: str) -> str:
+    """Return the name of the EMA copy of a DCP key. A name from another layout is returned unchanged."""
     return re.sub(r"^net\.", "net_ema.", name)

@@ -37,7 +37,7 @@ CHAT_TEMPLATE = (
     "{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# Byte-level BPE writes a space as Ġ. A word's first letter joins it, and common letters join the vowel after them.
+# Byte-level BPE writes a space as Ġ. The merges: consonant + vowel, space + letter, and space + consonant + vowel.
 _MERGES = [
     *((first, vowel) for first in "bcdfghlmnprstvw" for vowel in "aeiou"),
     *(("Ġ", letter) for letter in "abcdefghijklmnopqrstuvwxyz"),
@@ -79,15 +79,20 @@ _SOUND = {
     "enc_dim": 4,
     "enc_num_blocks": 1,
 }
-_SIGHT = {"hidden_size": 16, "intermediate_size": 32}
+_ENCODER_WIDTHS = {"hidden_size": 16, "intermediate_size": 32}
+# The vision encoder's config, by `is_nemotron`.
 _ENCODERS: dict[bool, dict[str, Any]] = {
-    True: _SIGHT | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_patches": 16},
-    False: _SIGHT | {"depth": 3, "num_heads": 2, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
+    True: _ENCODER_WIDTHS | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_patches": 16},
+    False: _ENCODER_WIDTHS
+    | {"depth": 3, "num_heads": 2, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
 }
 
 
 def seed_weights(module: nn.Module, seed: str) -> None:
-    """Fill each parameter from a hash of its name, the same on every machine. None is left at ones or zeros."""
+    """Fill each parameter with noise hashed from `seed` and its name, which is the same on every machine.
+
+    No parameter, not even a norm's weight or a bias, is left at all ones or all zeros.
+    """
     for name, parameter in module.named_parameters():
         stream = hashlib.shake_128(f"{seed}/{name}".encode()).digest(2 * parameter.numel())
         noise = torch.from_numpy(np.frombuffer(stream, "<i2").astype(np.float32)).view(parameter.shape) / 2**15
@@ -95,15 +100,17 @@ def seed_weights(module: nn.Module, seed: str) -> None:
             values = 1 + noise / 2
         elif name.endswith("weight_g"):  # With a gain near 1, the sound decoder would be chaotic.
             values = 0.5 + noise / 8
-        elif parameter.ndim == 1 or "embed_tokens" in name:
-            values = noise if parameter.ndim > 1 else noise / 8
+        elif parameter.ndim == 1:
+            values = noise / 8
+        elif "embed_tokens" in name:
+            values = noise
         else:
-            values = noise * math.sqrt(3 / parameter[0].numel())  # Keeps the variance of its input.
+            values = noise * math.sqrt(3 / parameter[0].numel())  # The layer then preserves its input's variance.
         parameter.data = values.to(parameter.dtype)
 
 
 def _write_tokenizer(folder: Path) -> list[int]:
-    """Returns the ids of the tokens that are not plain text."""
+    """Write a small byte-level BPE tokenizer. Return the ids of its tokens that are not printable ASCII."""
     import tokenizers
     from tokenizers import decoders, models, pre_tokenizers
 
@@ -118,29 +125,28 @@ def _write_tokenizer(folder: Path) -> list[int]:
 
 
 def reasoner_config(config: ModelConfig, folder: Path, vision: dict[str, Any], projector_width: int) -> dict[str, Any]:
-    """The root `config.json`, by which transformers loads the reasoner. `folder` holds the tokenizer."""
+    """Return the root `config.json`, from which transformers loads the reasoner. `folder` holds the tokenizer."""
     sizes = "hidden_act hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
     text = config.model_dump(include={*sizes.split(), "head_dim", "vocab_size", "rms_norm_eps"})
     rope = {"rope_type": "default", "rope_theta": config.rope_theta, "mrope_section": [*config.rope_axes_dim]}
-    number = Tokenizer(folder).inner.convert_tokens_to_ids
+    token_id = Tokenizer(folder).inner.convert_tokens_to_ids
     ids = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
     fields = {
-        "text_config": text | {"rope_parameters": rope, "eos_token_id": number("<|im_end|>")},
-        **{f"{name}_token_id": number(f"<|{token}|>") for name, token in ids.items()},
+        "text_config": text | {"rope_parameters": rope, "eos_token_id": token_id("<|im_end|>")},
+        **{f"{name}_token_id": token_id(f"<|{token}|>") for name, token in ids.items()},
     }
     if config.is_nemotron:
-        return {
-            "model_type": "cosmos3_edge",
-            "vision_config": vision,
-            "projector_hidden_size": projector_width,
-        } | fields
-    return {"model_type": "cosmos3_omni", "vision_config": vision | {"out_hidden_size": config.hidden_size}} | fields
+        family = {"model_type": "cosmos3_edge", "vision_config": vision, "projector_hidden_size": projector_width}
+    else:
+        family = {"model_type": "cosmos3_omni", "vision_config": vision | {"out_hidden_size": config.hidden_size}}
+    return family | fields
 
 
 def write_encoder(folder: Path, encoder: VisionEncoder, root_config: dict[str, Any]) -> None:
+    """Write the root `config.json`, and the vision encoder's weights under its family's published names."""
     write_json(folder / "config.json", root_config)
-    edge = encoder.projector is not None
-    state = {f"model.{key}" if edge else key.removeprefix("visual."): x for key, x in encoder.state_dict().items()}
+    is_edge = encoder.projector is not None
+    state = {f"model.{key}" if is_edge else key.removeprefix("visual."): x for key, x in encoder.state_dict().items()}
     (folder / "vision_encoder").mkdir(exist_ok=True)
     save_file(state, folder / "vision_encoder/model.safetensors", {"format": "pt"})
 
@@ -151,7 +157,7 @@ def _write_component(folder: Path, module: nn.Module, config: dict[str, Any]) ->
 
 
 def write_pipeline(folder: Path, model: Cosmos3, vae: Vae, vae_config: dict[str, Any]) -> None:
-    """What diffusers needs, beside the tokenizer and any sound tokenizer that `folder` holds already."""
+    """Write the rest of a diffusers pipeline. `folder` already holds the tokenizer and any sound tokenizer."""
     export_transformer(model, folder / "transformer")
     _write_component(folder / "vae", vae.wan, vae_config)
     write_json(folder / SCHEDULER_CONFIG, UNIPC | {"flow_shift": 3.0})
@@ -160,21 +166,22 @@ def write_pipeline(folder: Path, model: Cosmos3, vae: Vae, vae_config: dict[str,
 
 
 def build(config: ModelConfig, folder: Path, seed: str, vae_config: dict[str, Any] = _VAE) -> None:
-    """Write a whole pipeline, which diffusers can load too."""
+    """Write a whole pipeline with seeded weights, which diffusers can load too."""
     unprintable = _write_tokenizer(folder / "text_tokenizer")
     root_config = reasoner_config(config, folder, _ENCODERS[config.is_nemotron], 32)
     with torch.device("meta"):
         model, vae, encoder = Cosmos3(config), Vae(vae_config), VisionEncoder(root_config, config.is_nemotron)
-        sound = [SoundTokenizer(_SOUND).inner] if config.sound_gen else []
-    for module in (model, vae.wan, encoder, *sound):
-        seed_weights(module.bfloat16().to_empty(device="cpu"), seed)
-    model.lm_head.weight.data[unprintable] /= 16  # So that the reasoner's noise can be printed.
-    for module in sound:
-        _write_component(folder / "sound_tokenizer", module, _SOUND)
+        sound = SoundTokenizer(_SOUND).inner if config.sound_gen else None
+    for module in (model, vae.wan, encoder, sound):
+        if module is not None:
+            seed_weights(module.bfloat16().to_empty(device="cpu"), seed)
+    model.lm_head.weight.data[unprintable] /= 16  # Steers the reasoner's random replies to printable tokens.
+    if sound is not None:
+        _write_component(folder / "sound_tokenizer", sound, _SOUND)
     write_encoder(folder, encoder, root_config)
     write_pipeline(folder, model, vae, vae_config)
-    defaults = {"text2image": {"resolution": "256"}} | {m: {"resolution": "256", "num_frames": 25} for m in VIDEO_MODES}
-    write_json(folder / DEFAULTS_FILE, defaults)
+    video_defaults = {mode: {"resolution": "256", "num_frames": 25} for mode in VIDEO_MODES}
+    write_json(folder / DEFAULTS_FILE, {"text2image": {"resolution": "256"}} | video_defaults)
 
 
 if __name__ == "__main__":

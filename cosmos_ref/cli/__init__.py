@@ -1,4 +1,4 @@
-"""`cosmos-ref`. Exit status: 0 all held, 1 a failed sample or check, 2 bad flags or input."""
+"""The `cosmos-ref` command. It exits with 0 on success, 1 if a sample or check failed, and 2 for bad flags or input."""
 
 import logging
 import sys

@@ -6,7 +6,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-# Upstream's flags for what is not implemented. Each is accepted with the value that asks for nothing.
+# Upstream's flags for features that are not implemented. OTHER_SWITCHES are accepted only when off, IGNORED_SWITCHES
+# either way, and OTHER_VALUES only with the value given here, which asks for no such feature.
 OTHER_SWITCHES = ("use_separate_pipeline_vision_decode_gpu",)
 IGNORED_SWITCHES = ("compile_dynamic",)
 OTHER_VALUES = {
@@ -20,11 +21,15 @@ OTHER_VALUES = {
 
 
 def flag(name: str) -> str:
+    """Return the command-line spelling of a field's name."""
     return "--" + name.replace("_", "-")
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, model: type[BaseModel], names: Iterable[str]) -> Any:
-    """Flags that are not given stay out of the namespace. Values stay text, for the model to validate."""
+    """Add a group of flags for the fields `names` of `model`, and return the group.
+
+    Flags that are not given stay out of the namespace. Values stay strings, for the model to validate.
+    """
     group = parser.add_argument_group(title)
     for name in names:
         field = model.model_fields[name]
@@ -44,6 +49,7 @@ def add_flags(parser: argparse.ArgumentParser, title: str, model: type[BaseModel
 
 
 def add_other_flags(parser: argparse.ArgumentParser) -> None:
+    """Add upstream's flags for features that are not implemented, hidden from --help."""
     for name in (*OTHER_SWITCHES, *IGNORED_SWITCHES):
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, default=False, help=argparse.SUPPRESS)
     for name, value in OTHER_VALUES.items():
@@ -51,11 +57,16 @@ def add_other_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def unsupported_flags(options: argparse.Namespace) -> list[str]:
+    """Return the flags in `options` that ask for a feature that is not implemented."""
     switches = [flag(name) for name in OTHER_SWITCHES if getattr(options, name)]
-    return switches + [
-        f"{flag(n)} {getattr(options, n)}" for n, v in OTHER_VALUES.items() if getattr(options, n).lower() != v
+    values = [
+        f"{flag(name)} {getattr(options, name)}"
+        for name, accepted in OTHER_VALUES.items()
+        if getattr(options, name).lower() != accepted
     ]
+    return switches + values
 
 
 def given(options: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+    """Return the values of those flags among `names` that were given on the command line."""
     return {name: value for name, value in vars(options).items() if name in names}

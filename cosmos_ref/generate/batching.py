@@ -1,32 +1,40 @@
-"""Runs several samples in step. Each is a generator that yields what it needs, and keeps its own settings."""
+"""Runs several samples in lockstep, so that they share each forward.
+
+Each sample is a generator that yields a request for a forward and is sent the response. Its settings and its state stay
+inside that generator.
+"""
 
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
-Ask = TypeVar("Ask")
-Answer = TypeVar("Answer")
+Request = TypeVar("Request")
+Response = TypeVar("Response")
 Outcome = TypeVar("Outcome")
 
 
 def run_batched(
-    jobs: Sequence[Generator[Ask, Answer, Outcome]],
-    serve: Callable[[list[Ask]], Sequence[Answer]],
+    jobs: Sequence[Generator[Request, Response, Outcome]],
+    serve: Callable[[list[Request]], Sequence[Response]],
     started: Callable[[], object] = lambda: None,
 ) -> list[Outcome]:
-    """Each round, `serve` answers all the jobs that have not finished. `started` is called before the first."""
+    """Run the `jobs` to their ends, and return what each one returns.
+
+    In each round, one call of `serve` answers the requests of all unfinished jobs. `started` is called once, when every
+    job has run up to its first request.
+    """
     outcomes: dict[int, Outcome] = {}
 
-    def resume(answers: dict[int, Any]) -> dict[int, Ask]:
-        asks = {}
-        for index, answer in answers.items():
+    def resume(responses: dict[int, Any]) -> dict[int, Request]:
+        requests = {}
+        for index, response in responses.items():
             try:
-                asks[index] = jobs[index].send(answer)
+                requests[index] = jobs[index].send(response)
             except StopIteration as end:
                 outcomes[index] = end.value
-        return asks
+        return requests
 
-    asks = resume(dict.fromkeys(range(len(jobs))))
+    requests = resume(dict.fromkeys(range(len(jobs))))  # Sending None starts a generator.
     started()
-    while asks:
-        asks = resume(dict(zip(asks, serve([*asks.values()]), strict=True)))
+    while requests:
+        requests = resume(dict(zip(requests, serve(list(requests.values())), strict=True)))
     return [outcomes[index] for index in range(len(jobs))]

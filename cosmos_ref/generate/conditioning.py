@@ -1,4 +1,4 @@
-"""From a sample's media to the items that the generation tower sees."""
+"""Turns a sample's input media into the `Item`s that the generation tower denoises or is conditioned on."""
 
 import math
 from collections.abc import Sequence
@@ -23,13 +23,13 @@ from .packing import Item
 
 
 def _resized(frames: np.ndarray, size: Size, mode: str) -> Tensor:
-    """float32 [frames, 3, height, width] from 0 to 255. One frame at a time, as the source may be large."""
-    each = (torch.from_numpy(frame).permute(2, 0, 1)[None].float() for frame in frames)
-    return torch.cat([x if x.shape[2:] == size else F.interpolate(x, size, mode=mode, antialias=True) for x in each])
+    """Resize to float32 [frames, 3, height, width] from 0 to 255, one frame at a time as the source may be large."""
+    images = (torch.from_numpy(frame).permute(2, 0, 1)[None].float() for frame in frames)
+    return torch.cat([x if x.shape[2:] == size else F.interpolate(x, size, mode=mode, antialias=True) for x in images])
 
 
 def cover(frames: np.ndarray, size: Size) -> Tensor:
-    """Scale until `size` is covered, and cut out the centre."""
+    """Scale the frames until they cover `size`, and crop the centre."""
     (height, width), source = size, frames.shape[1:3]
     scale = max(height / source[0], width / source[1])
     x = _resized(frames, (math.ceil(scale * source[0]), math.ceil(scale * source[1])), "bilinear")
@@ -38,7 +38,7 @@ def cover(frames: np.ndarray, size: Size) -> Tensor:
 
 
 def fit(frames: np.ndarray, size: Size) -> tuple[Tensor, Size]:
-    """Shrink until it fits `size`, and pad at the bottom and right. Also returns the size without the padding."""
+    """Shrink the frames to fit `size`, and pad the bottom and right. Return them and their size before padding."""
     source = frames.shape[1:3]
     scale = min(size[0] / source[0], size[1] / source[1], 1)
     height, width = (max(int(scale * side + 0.5), 1) for side in source)
@@ -49,28 +49,31 @@ def fit(frames: np.ndarray, size: Size) -> tuple[Tensor, Size]:
 
 
 def _clean_latents(sample: Sample, canvas: Canvas) -> Sequence[int]:
-    every = range((canvas.frames - 1) // FRAMES_PER_LATENT + 1)
-    fixed: dict[str, Sequence[int]] = {
+    """Return the indices of the latent frames that are given as conditioning."""
+    all_frames = range((canvas.frames - 1) // FRAMES_PER_LATENT + 1)
+    by_mode: dict[str, Sequence[int]] = {
         "image2image": [0],
         "forward_dynamics": [0],
         "wam": [0],
-        "inverse_dynamics": every,
+        "inverse_dynamics": all_frames,
     }
-    return fixed.get(sample.model_mode) or sample.condition_frame_indexes_vision
+    return by_mode.get(sample.model_mode) or sample.condition_frame_indexes_vision
 
 
 def _frame_count(clean: Sequence[int]) -> int:
-    """The VAE is causal, so frames after the last clean latent cannot matter and are not read."""
+    """Return how many pixel frames to read. The VAE is causal, so those after the last clean latent cannot matter."""
     return max(clean) * FRAMES_PER_LATENT + 1
 
 
 def given_frames(sample: Sample, canvas: Canvas) -> np.ndarray:
+    """Read the frames of the sample's image or video that its conditioning needs."""
     assert sample.vision_path
     keep = sample.condition_video_keep if sample.model_mode == "video2video" else "first"
     return read_frames(sample.vision_path, _frame_count(_clean_latents(sample, canvas)), keep)
 
 
 def _pixels(sample: Sample, canvas: Canvas) -> tuple[Tensor, Size]:
+    """Return the conditioning frames at the canvas's size, and the size of their content without any padding."""
     frames = given_frames(sample, canvas)
     stage("media", frames)
     if sample.model_mode in ACTION_MODES:
@@ -78,19 +81,21 @@ def _pixels(sample: Sample, canvas: Canvas) -> tuple[Tensor, Size]:
     if not (sample.resolution and sample.aspect_ratio):
         frames = np.array(Image.fromarray(frames[0]).resize(canvas.size[::-1], Image.Resampling.LANCZOS))[None]
     x = cover(frames, canvas.size)
-    return x if sample.model_mode == "video2video" else x.round(), canvas.size
+    return (x if sample.model_mode == "video2video" else x.round()), canvas.size
 
 
 def vision_items(sample: Sample, canvas: Canvas, vae: Vae, patch: int) -> list[Item]:
-    """The last one is the output."""
+    """Return the sample's clips. The last is the one to generate; in image2image, the source image precedes it."""
     length = (canvas.frames - 1) // FRAMES_PER_LATENT + 1
     if sample.vision_path is None:
         shape = (1, vae.channels, length, *(side // vae.spatial_factor for side in canvas.size))
         return [Item("vision", torch.zeros(shape, device=vae.device), (), patch)]
-    clean, (pixels, content) = _clean_latents(sample, canvas), _pixels(sample, canvas)
+    clean = _clean_latents(sample, canvas)
+    pixels, content_size = _pixels(sample, canvas)
+    # Repeat the last frame if there are too few, put the channels first, and scale to [-1, 1].
     pixels = pixels[[min(i, len(pixels) - 1) for i in range(_frame_count(clean))]].transpose(0, 1) / 127.5 - 1
     stage("conditioning pixels", pixels)
-    height, width = (max(side // vae.spatial_factor, 1) for side in content)
+    height, width = (max(side // vae.spatial_factor, 1) for side in content_size)
     latent = vae.encode(pixels)[..., :height, :width]
     stage("conditioning latents", latent)
     item = Item("vision", F.pad(latent, (0, 0, 0, 0, 0, length - latent.shape[2])), clean, patch)
@@ -98,9 +103,10 @@ def vision_items(sample: Sample, canvas: Canvas, vae: Vae, patch: int) -> list[I
 
 
 def action_item(sample: Sample, steps: list[list[float]] | None, config: ModelConfig, device: torch.device) -> Item:
-    """`steps` are the given actions, or None if they are to be predicted."""
+    """Return the sample's action sequence. `steps` are the given actions, or None if they are to be predicted."""
     assert config.action_dim
-    domain, given = DOMAINS[sample.domain_name], torch.zeros(config.action_dim, sample.action_chunk_size)
+    domain = DOMAINS[sample.domain_name]
+    given = torch.zeros(config.action_dim, sample.action_chunk_size)
     if steps:
         given[: len(steps[0])] = torch.tensor(steps).T
         stage("conditioning actions", given)
@@ -109,6 +115,7 @@ def action_item(sample: Sample, steps: list[list[float]] | None, config: ModelCo
 
 
 def sound_item(sample: Sample, tokenizer: SoundTokenizer, device: torch.device) -> Item:
+    """Return the sample's sound, as long as its video: encoded from `sound_path`, or to be generated if it has none."""
     assert sample.seed is not None
     length = max(int(sample.num_frames / sample.fps * tokenizer.rate), 1)
     if sample.sound_path is None:

@@ -1,4 +1,4 @@
-"""From prompts, conditioning and a seed to clean latents."""
+"""The denoising loop: from prompts, conditioning and a seed to clean latents."""
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -21,39 +21,44 @@ from .prompt_cache import PromptKVCache
 
 @dataclass(frozen=True)
 class Step:
-    """What one sample asks of the generation tower in one step."""
+    """One sample's input to the generation tower in one denoising step."""
 
     tokens: Tensor
     branches: dict[int, Branch]
-    """0 is the conditional one, and 1 the unconditional."""
+    """The guidance branches to run, by role: 0 is the conditional branch, and 1 the unconditional."""
 
 
 Hidden = dict[int, Tensor]
-"""The tower's output for each branch of a `Step`."""
+"""The tower's output for each branch of a `Step`, by role."""
 Forward = Callable[[Tensor, Sequence[Branch]], Tensor]
-"""The model itself, or its context-parallel form."""
+"""Runs the generation tower: the model itself, or a wrapper such as its context-parallel form."""
 
 
 def run_tower(forward: Forward, steps: Sequence[Step], groups: Sequence[Sequence[int]]) -> list[Hidden]:
-    """One forward for each group of branches: [[0], [1]] is sequential guidance, and [[0, 1]] batched."""
+    """Run the generation tower on a batch of steps, and return each step's hidden states.
+
+    Each group of roles shares one forward: [[0], [1]] is sequential guidance, and [[0, 1]] is batched guidance.
+    """
     results: list[Hidden] = [{} for _ in steps]
     for group in groups:
-        if asked := [(i, role) for role in group for i, step in enumerate(steps) if role in step.branches]:
-            tokens = [steps[i].tokens for i, _ in asked]
-            hidden = forward(torch.cat(tokens), [steps[i].branches[role] for i, role in asked])
-            for (i, role), part in zip(asked, hidden.split([*map(len, tokens)]), strict=True):
+        if sequences := [(i, role) for role in group for i, step in enumerate(steps) if role in step.branches]:
+            tokens = [steps[i].tokens for i, _ in sequences]
+            hidden = forward(torch.cat(tokens), [steps[i].branches[role] for i, role in sequences])
+            for (i, role), part in zip(sequences, hidden.split([*map(len, tokens)]), strict=True):
                 results[i][role] = part
     return results
 
 
 def initial_noise(shape: Sequence[int], seed: int) -> Tensor:
-    """Upstream's stream, which does not depend on the device."""
+    """Draw the same noise as upstream. It comes from NumPy, so it does not depend on the device."""
     return torch.from_numpy(np.random.RandomState(seed).standard_normal(shape).astype(np.float32))
 
 
-def _start(item: Item, seed: int) -> Tensor:
-    _, channels, frames, _, _ = shape = item.given.shape
-    # Each item restarts the stream. An action's is drawn step by step.
+def _initial_latent(item: Item, seed: int) -> Tensor:
+    """Return the item's latent before the first step: noise where it is generated, and its given values elsewhere."""
+    shape = item.given.shape
+    _, channels, frames, _, _ = shape
+    # Each item draws from the same seed afresh. An action's noise is drawn as [steps, channels], then transposed.
     noise = initial_noise((frames, channels), seed).T if item.modality == "action" else initial_noise(shape, seed)
     noise = noise.reshape(shape).to(item.given.device)
     stage("noise", noise)
@@ -61,7 +66,7 @@ def _start(item: Item, seed: int) -> Tensor:
 
 
 def embed(model: Cosmos3, items: Sequence[Item], latents: Sequence[Tensor], timestep: float) -> Tensor:
-    """The tower's input. The timestep is added to noisy tokens only."""
+    """Embed the latents as the tower's input, [tokens, hidden]. Only noisy tokens get the timestep's embedding."""
     like = model.vision.proj_in.weight
     time = model.vision.time_embedder(torch.full((1,), timestep, device=like.device)).to(like.dtype)
     parts = []
@@ -72,7 +77,7 @@ def embed(model: Cosmos3, items: Sequence[Item], latents: Sequence[Tensor], time
 
 
 def velocity(model: Cosmos3, items: Sequence[Item], hidden: Tensor) -> Tensor:
-    """One flat float32 vector from the tower's output. It is zero wherever the latent is given."""
+    """Project the tower's output to one flat float32 velocity for all items. It is zero where the latent is given."""
     parts = []
     for item, x in zip(items, hidden.split([item.length for item in items]), strict=True):
         latent = item.to_latent(getattr(model, item.modality).project_out(x, item.domain)).float()
@@ -90,7 +95,12 @@ def denoise(
     fixed_sigmas: Sequence[float] | None = None,
     new_cache: Callable[[], DiffusionCache] | None = None,
 ) -> Generator[Step, Hidden, list[Tensor]]:
-    """Each item's float32 latent. `prompts` holds the conditional ids, then the unconditional ones."""
+    """Denoise one sample, and return each item's clean float32 latent.
+
+    This is a generator for `run_batched`: at each step it yields a `Step` and is sent the tower's output. `prompts`
+    holds the conditional token ids, then the unconditional ones. `fixed_sigmas` selects the distilled models' sampler
+    instead of UniPC, and `new_cache` turns the diffusion cache on.
+    """
     assert sample.seed is not None
 
     def split(flat: Tensor) -> list[Tensor]:
@@ -98,37 +108,44 @@ def denoise(
         return [part.view(item.given.shape) for item, part in zip(items, parts, strict=True)]
 
     guidance = Guidance(sample.guidance, sample.guidance_interval, sample.normalize_cfg)
-    schedule = (
-        fixed_step.make_schedule(fixed_sigmas) if fixed_sigmas else unipc.make_schedule(sample.num_steps, sample.shift)
-    )
+    if fixed_sigmas:
+        schedule = fixed_step.make_schedule(fixed_sigmas)
+    else:
+        schedule = unipc.make_schedule(sample.num_steps, sample.shift)
     stage("schedule", schedule)
-    start = torch.cat([_start(item, sample.seed).flatten() for item in items])
+    start = torch.cat([_initial_latent(item, sample.seed).flatten() for item in items])
     if fixed_sigmas:
         sampler = fixed_step.steps(start, schedule, torch.cat([item.noisy.flatten() for item in items]), sample.seed)
     else:
         sampler = unipc.steps(start, schedule)
 
+    is_ever_guided = any(map(guidance.applies, schedule.timesteps))
     branches = []
-    for ids in prompts[: 2 if any(map(guidance.applies, schedule.timesteps)) else 1]:
+    for ids in prompts[: 2 if is_ever_guided else 1]:
         text = prompt_cache(ids)
         stage("text keys and values", (text.keys, text.values))
         branches.append(Branch(text, model.rope(positions_of(items, model.config, len(ids), sample.fps))))
+    # The diffusion cache decides what to skip by watching the first clip that has frames to generate.
     watched = [i for i, item in enumerate(items) if item.modality == "vision" and len(set(item.clean)) < item.grid[0]]
     caches = [new_cache() for _ in branches] if new_cache and watched else []
 
     x, timestep = next(sampler)
     for step in range(len(schedule.timesteps)):
-        latents, roles = split(x), range(2 if guidance.applies(timestep) else 1)
-        tokens, skipped = embed(model, items, latents, timestep), {}
+        latents = split(x)
+        roles = range(2 if guidance.applies(timestep) else 1)
+        tokens = embed(model, items, latents, timestep)
+        skipped: Hidden = {}  # The diffusion cache's estimates, for the branches that do not run.
         if caches:
-            signal, is_last = indicator(latents[watched[0]], timestep), step == len(schedule.timesteps) - 1
+            signal = indicator(latents[watched[0]], timestep)
+            is_last = step == len(schedule.timesteps) - 1
             cached = [role for role in roles if caches[role].can_skip(signal, is_last)]
             skipped = {role: (tokens + caches[role].residual(step)).to(tokens.dtype) for role in cached}
         hidden = yield Step(tokens, {role: branches[role] for role in roles if role not in skipped})
-        for role in hidden if caches else ():
-            caches[role].store(step, hidden[role] - tokens)
-        each = [velocity(model, items, (hidden | skipped)[role]) for role in roles]
-        guided = guidance.combine(*each) if len(each) == 2 else each[0]
+        if caches:
+            for role in hidden:
+                caches[role].store(step, hidden[role] - tokens)
+        velocities = [velocity(model, items, (hidden | skipped)[role]) for role in roles]
+        guided = guidance.combine(*velocities) if len(velocities) == 2 else velocities[0]
         stage("velocity", split(guided)[0] if len(items) == 1 else split(guided))
         on_step()
         try:

@@ -14,13 +14,13 @@ def make_schedule(sigmas: Sequence[float]) -> Schedule:
 
 
 def steps(start: Tensor, schedule: Schedule, noisy: Tensor, seed: int) -> Steps:
-    """Values that are not `noisy` are put back after each step."""
+    """Sample from `start`, as a `Steps` generator. Values outside the mask `noisy` are restored after each step."""
     x = start
     for i, timestep in enumerate(schedule.timesteps):
-        sigma, following = schedule.sigmas[i : i + 2]
+        sigma, next_sigma = schedule.sigmas[i : i + 2]
         x = x - (yield x, timestep) * sigma
-        if following:
+        if next_sigma:
             noise = torch.randn(x.shape, generator=torch.Generator(x.device).manual_seed(seed + i), device=x.device)
-            x = x * (1 - following) + noise * following
+            x = x * (1 - next_sigma) + noise * next_sigma
         x = torch.where(noisy, x, start)
     return x

@@ -1,4 +1,4 @@
-"""From a sample to its token ids and the rest of what can be read and checked before any weight is."""
+"""Turns a sample into token ids, and into the other inputs that can be read and checked without any weights."""
 
 import math
 from collections.abc import Callable
@@ -20,19 +20,24 @@ from ..samples.schema import Sample, kind_of
 from .conditioning import given_frames
 
 Mark = Callable[[str, Any], None]
+"""Records a named intermediate value, as `regression.stage` does."""
 MAX_GENERATED_PIXELS = 1 << 29
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A sample's prepared inputs. `canvas` and `actions` are for generation, and `vision_inputs` for the reasoner."""
+
     ids: list[list[int]]
-    """The reasoner's prompt, or those of the two guidance branches."""
+    """Token ids: one list for the reasoner, or the positive and the negative prompt for generation."""
     canvas: Canvas | None = None
     actions: list[list[float]] | None = None
     vision_inputs: VisionInputs | None = None
 
 
 class Prompter:
+    """Makes each sample's `Prompt`, with a checkpoint's tokenizer and its image and video processors."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._config = checkpoint, checkpoint.config
         self.tokenizer = Tokenizer(checkpoint.folder("text_tokenizer/*", "chat_template.*", "generation_config.json"))
@@ -44,17 +49,21 @@ class Prompter:
             return Processor(root, self.tokenizer, self._config.is_nemotron)
 
     def __call__(self, sample: Sample, mark: Mark = stage) -> Prompt:
-        prompt = self._question(sample, mark) if sample.model_mode == "reasoner" else self._request(sample)
-        reply, limit = sample.max_new_tokens * (not prompt.canvas), self._config.max_position_embeddings
-        if (length := max(map(len, prompt.ids)) + reply) > limit:
-            what = "the prompt and max_new_tokens come" if reply else "the prompt comes"
+        """Return the sample's prompt. Raise `InputError` if it does not fit the model's context or vocabulary."""
+        if sample.model_mode == "reasoner":
+            prompt, reply_length = self._reasoner_prompt(sample, mark), sample.max_new_tokens
+        else:
+            prompt, reply_length = self._generation_prompt(sample), 0
+        limit = self._config.max_position_embeddings
+        if (length := max(map(len, prompt.ids)) + reply_length) > limit:
+            what = "the prompt and max_new_tokens come" if reply_length else "the prompt comes"
             raise InputError(f"{what} to {length} tokens; the limit is {limit}")
         if (largest := max(map(max, prompt.ids))) >= self._config.vocab_size:
             raise InputError(f"the tokenizer gave id {largest}, but the model has {self._config.vocab_size} tokens")
         mark("prompt ids", prompt.ids)
         return prompt
 
-    def _question(self, sample: Sample, mark: Mark) -> Prompt:
+    def _reasoner_prompt(self, sample: Sample, mark: Mark) -> Prompt:
         if (path := sample.vision_path) is None:
             return Prompt([self.tokenizer.chat(sample.prompt)])
         frames, fps = sample_frames(path, sample.video_fps) if kind_of(path) == "video" else (read_frames(path), None)
@@ -63,7 +72,7 @@ class Prompter:
         mark("vision input", (vision_inputs.patches, vision_inputs.grid))
         return Prompt([ids], vision_inputs=vision_inputs)
 
-    def _request(self, sample: Sample) -> Prompt:
+    def _generation_prompt(self, sample: Sample) -> Prompt:
         canvas, actions = canvas_of(sample), None
         if (pixels := canvas.frames * math.prod(canvas.size)) > MAX_GENERATED_PIXELS:
             raise InputError(f"{canvas.frames} frames come to {pixels} pixels; the limit is {MAX_GENERATED_PIXELS}")
@@ -79,18 +88,20 @@ class Prompter:
         return Prompt([self.tokenizer.generation_prompt(text, system) for text in texts], canvas, actions)
 
     def assets(self) -> dict[str, str]:
-        """The text of the checkpoint's configs, tokenizer and templates."""
+        """Return the text of the checkpoint's configs, tokenizer files and chat templates, by relative path."""
         root = self._checkpoint.folder("text_tokenizer/*", "chat_template.*")
         patterns = ["text_tokenizer/*", "tokenizer*", "chat_template.*"]
-        if isinstance(self._checkpoint.assets, Path):  # A published one is pinned, and fetched only as it is needed.
+        # A release's configs are left out: its revision pins them, and they are downloaded only when needed.
+        if isinstance(self._checkpoint.assets, Path):
             patterns += ["*config.json", "vae/config.json", "sound_tokenizer/config.json"]
         paths = (path for pattern in patterns for path in root.glob(pattern) if path.is_file())
         return {path.relative_to(root).as_posix(): path.read_text("utf-8", "surrogateescape") for path in paths}
 
     def check(self, sample: Sample) -> None:
-        """Raise what the sample's files and prompts would raise later."""
+        """Read the sample's prompts and media now, to raise any `InputError` that running it would raise for them."""
         try:
-            if (canvas := self(sample, lambda *_: None).canvas) and sample.vision_path:
+            canvas = self(sample, mark=lambda *_: None).canvas
+            if canvas and sample.vision_path:
                 given_frames(sample, canvas)
             if sample.sound_path:
                 read_sound(sample.sound_path, 48000, 1, 1)

@@ -1,4 +1,7 @@
-"""Who attends to whom. Text is causal and never sees generated tokens; those see all text and each other."""
+"""The attention patterns: each callable class here is an `Attend` for a tower.
+
+Text attends causally, and never to the generation tower's tokens. Those attend to all the text and to each other.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,26 +14,35 @@ from .rope import Rope
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+    """Compute grouped-query attention on tensors of shape [heads, tokens, head_dim]."""
     if q.shape[1] == 1 and len(q) > len(k) and not causal and q.dtype is torch.bfloat16:
-        # That kernel is slow on a lone token. The heads that share keys can act as the tokens of one head.
+        # The bfloat16 kernel is slow for a single query token, so pass the query heads that share a KV head as the
+        # tokens of one head.
         return attention(q.reshape(len(k), -1, q.shape[2]), k, v).reshape(q.shape)
     return F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=causal, enable_gqa=True)[0]
 
 
 class KVCache:
-    """Causal attention for the reasoner: the whole prompt in the first forward, then one token in each."""
+    """The reasoner's causal attention and KV cache: one forward prefills the prompt, each later one adds a token."""
 
     def __init__(self, rope: Rope) -> None:
-        """`rope` covers every position that may be reached."""
-        self._rope, self._start, self.filled, self.capacity, self.current = rope, 0, 0, len(rope.cos), rope
+        """`rope` covers every position that the sequence may reach, and so sets the cache's capacity."""
+        self._rope = rope
+        self._start = 0  # The current forward's tokens are the cache's rows from `_start` up to `filled`.
+        self.filled = 0
+        self.capacity = len(rope.cos)
+        self.current = rope
+        """The RoPE tables of the current forward's tokens."""
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+        """Each layer's keys and values, [KV heads, capacity, head_dim], allocated on first use."""
 
     @property
     def length(self) -> int:
-        """Tokens in the current forward."""
+        """The number of tokens in the current forward."""
         return self.filled - self._start
 
     def advance(self, count: int) -> None:
+        """Reserve the next `count` rows of the cache. Call this before each forward."""
         if self.filled and count != 1:
             raise ValueError(f"after the prompt, tokens come one at a time, not {count}")
         self._start, self.filled = self.filled, self.filled + count
@@ -43,12 +55,13 @@ class KVCache:
         keys, values = self.layers[layer]
         keys[:, self._start : self.filled] = self.current.rotate(k)
         values[:, self._start : self.filled] = v
-        return attention(self.current.rotate(q), keys[:, : self.filled], values[:, : self.filled], self._start == 0)
+        is_prefill = self._start == 0  # A later token attends to the whole cache, so it needs no causal mask.
+        return attention(self.current.rotate(q), keys[:, : self.filled], values[:, : self.filled], is_prefill)
 
 
 @dataclass
 class TextContext:
-    """A prompt's keys and values in each layer, as the generation tower sees them. The same at every step."""
+    """A prompt's keys and values in each layer, as the generation tower sees them. All denoising steps share them."""
 
     keys: list[Tensor] = field(default_factory=list)
     values: list[Tensor] = field(default_factory=list)
@@ -56,7 +69,7 @@ class TextContext:
 
 @dataclass
 class TextRecorder:
-    """Causal attention over a prompt that fills a `TextContext` on the way."""
+    """Causal attention over a prompt, which also records each layer's keys and values in `context`."""
 
     rope: Rope
     key_norms: nn.ModuleList | None
@@ -71,7 +84,10 @@ class TextRecorder:
 
 @dataclass(frozen=True, eq=False)
 class Branch:
-    """One sequence of a generation forward: its text, and the positions of its generated tokens."""
+    """Attention for one guidance branch of one sample: its tokens attend to its prompt and to each other.
+
+    `rope` holds the positions of the generated tokens.
+    """
 
     text: TextContext
     rope: Rope
@@ -79,6 +95,7 @@ class Branch:
 
     @property
     def length(self) -> int:
+        """The number of generated tokens."""
         return len(self.rope.cos)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -88,7 +105,7 @@ class Branch:
 
 @dataclass(frozen=True, eq=False)
 class JointAttention:
-    """Sequences that lie end to end, each attending to its own. Nothing is padded, so they may differ in length."""
+    """Attention over packed sequences, each of which attends only within itself. They may differ in length."""
 
     branches: Sequence[Branch | KVCache]
 

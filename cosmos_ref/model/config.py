@@ -9,7 +9,7 @@ class ModelConfig(BaseModel):
     model_config = ConfigDict(extra="ignore", frozen=True)
 
     hidden_act: Literal["relu2", "silu"] = "silu"
-    """Also names the family: relu2 is Nemotron (Edge), silu is Qwen3-VL (Nano, Super)."""
+    """The MLP's activation. It also identifies the family: relu2 is Nemotron (Edge), silu is Qwen3-VL (Nano, Super)."""
     num_hidden_layers: PositiveInt = 36
     hidden_size: PositiveInt = 4096
     intermediate_size: PositiveInt = 12288
@@ -45,7 +45,7 @@ class ModelConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _flatten(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """diffusers and transformers each nest the RoPE settings in their own way."""
+        """Refuse unsupported features, and lift out the RoPE settings, which each library nests in its own way."""
         for feature in ("lidar_tokenizer", "quantization_config"):
             if given.get(feature) is not None:
                 raise ValueError(f"a checkpoint with a {feature} is not supported")
@@ -73,6 +73,7 @@ class ModelConfig(BaseModel):
 
     @property
     def patch_latent_dim(self) -> int:
+        """The number of latent values in one vision token."""
         return self.latent_channel * self.latent_patch_size**2
 
     @property
@@ -81,7 +82,7 @@ class ModelConfig(BaseModel):
         return self.use_und_k_norm_for_gen and self.qk_norm_for_diffusion and not self.qk_norm_for_text
 
     def export(self) -> dict[str, Any]:
-        """The contents of `transformer/config.json`."""
+        """Return the contents of `transformer/config.json`."""
         derived = {"patch_latent_dim": self.patch_latent_dim, "rope_scaling": {"mrope_section": [*self.rope_axes_dim]}}
         return {"_class_name": "Cosmos3OmniTransformer", **self.model_dump(mode="json"), **derived}
 

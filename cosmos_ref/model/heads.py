@@ -11,7 +11,7 @@ LOG_MAX_PERIOD = 9.210340371976184  # ln(10000), written out so that no math lib
 
 
 class TimeEmbedder(nn.Module):
-    """Computes in float32, whatever type its weights are stored in."""
+    """A sinusoidal timestep embedding followed by an MLP. It computes in float32, whatever its weights' dtype."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -28,16 +28,21 @@ class TimeEmbedder(nn.Module):
 
 
 class VisionHeads(nn.Module):
+    """Projects latent patches into and out of the tower, and holds the time embedder that all modalities share.
+
+    `embed` and `project_out` take a domain, which they ignore, so that they can be called as `ModalityHeads` are.
+    """
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.time_embedder = TimeEmbedder(config)
         self.proj_in = nn.Linear(config.patch_latent_dim, config.hidden_size)
         self.proj_out = nn.Linear(config.hidden_size, config.patch_latent_dim)
 
-    def embed(self, tokens: Tensor, _: int) -> Tensor:
+    def embed(self, tokens: Tensor, _domain: int) -> Tensor:
         return self.proj_in(tokens)
 
-    def project_out(self, hidden: Tensor, _: int) -> Tensor:
+    def project_out(self, hidden: Tensor, _domain: int) -> Tensor:
         return self.proj_out(hidden)
 
 
@@ -54,7 +59,7 @@ class DomainLinear(nn.Module):
 
 
 class ModalityHeads(nn.Module):
-    """Action and sound: projections in and out, and a vector that marks the modality."""
+    """The heads for action or sound: projections into and out of the tower, and an embedding of the modality."""
 
     def __init__(self, proj_in: nn.Module, proj_out: nn.Module, width: int) -> None:
         super().__init__()
@@ -85,5 +90,8 @@ def sound_heads(config: ModelConfig) -> ModalityHeads:
 
 
 def embedding(rows: int, width: int) -> nn.Embedding:
-    """With no random initialisation, which on the meta device would import torch's compiler and take a second."""
+    """Return an embedding of zeros.
+
+    Random initialisation on the meta device would import torch's compiler, which takes a second.
+    """
     return nn.Embedding.from_pretrained(torch.zeros(rows, width), freeze=False)

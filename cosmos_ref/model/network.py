@@ -15,6 +15,8 @@ from .tower import RMSNorm, Tower
 
 
 class GenerationTower(Tower):
+    """A tower that also owns the norms for the prompt's keys, if the config has them."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config, config.qk_norm_for_diffusion)
         norms = (RMSNorm(config, config.head_dim) for _ in self.layers)
@@ -22,6 +24,8 @@ class GenerationTower(Tower):
 
 
 class Cosmos3(nn.Module):
+    """The token embedding, both towers and their heads. A part that `parts` turns off is a `Pruned` placeholder."""
+
     def __init__(self, config: ModelConfig, parts: Parts = Parts()) -> None:  # noqa: B008
         super().__init__()
         self.config, self.parts = config, parts
@@ -41,22 +45,22 @@ class Cosmos3(nn.Module):
         return make_rope(self.config, positions, self.embed_tokens.weight)
 
     def prefill(self, embedded: Tensor, cache: KVCache, deepstack_features: Sequence[Tensor] = ()) -> Tensor:
-        """Fill an empty `cache`. Returns the logits of the first new token."""
+        """Run the embedded prompt through the reasoner, filling an empty `cache`. Return the next token's logits."""
         cache.advance(len(embedded))
         return self.lm_head(self.reasoner(embedded, cache, deepstack_features)[-1:])[0]
 
     def next_logits(self, ids: Tensor, caches: Sequence[KVCache]) -> Tensor:
-        """[sequences, vocabulary]. Each of `ids` continues the sequence that its cache holds."""
+        """Append one of `ids` to the sequence in each of `caches`. Return the logits, [sequences, vocabulary]."""
         for cache in caches:
             cache.advance(1)
         return self.lm_head(self.reasoner(self.embed_tokens(ids), JointAttention(caches)))
 
     def encode_text(self, ids: Tensor) -> TextContext:
-        """Run a generation prompt through the reasoner tower, once for all steps."""
+        """Run a generation prompt through the reasoner tower, and return its keys and values for all steps."""
         recorder = TextRecorder(self.rope(text_positions(len(ids))), self.generator.text_key_norms)
         self.reasoner(self.embed_tokens(ids), recorder)
         return recorder.context
 
     def forward(self, tokens: Tensor, branches: Sequence[Branch]) -> Tensor:
-        """The generation tower on embedded `tokens` [tokens, hidden], the branches lying end to end."""
+        """Run the generation tower on embedded `tokens`, [tokens, hidden], packed in the order of `branches`."""
         return self.generator(tokens, JointAttention(branches))

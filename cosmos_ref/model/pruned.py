@@ -1,4 +1,4 @@
-"""The one form of pruning: a module that was left out is replaced by a `Pruned`, which can say why."""
+"""Pruning: a module that is left out is replaced by a `Pruned` placeholder, whose error says why."""
 
 from typing import Any, NoReturn
 
@@ -8,7 +8,7 @@ from ..errors import PrunedError
 
 
 class Pruned(nn.Module):
-    """Holds no weights. Calling it, or reaching into it, raises a `PrunedError` with its `reason`."""
+    """A placeholder with no weights. Calling it or reading a public attribute raises `PrunedError(reason)`."""
 
     def __init__(self, reason: str) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class Pruned(nn.Module):
 
 
 def prune_unused(root: nn.Module, name: str) -> None:
-    """Replace a submodule that none of the planned samples reaches. One that the model lacks stays absent."""
+    """Replace the submodule `name`, which no planned sample uses, with a `Pruned`. If it is None, it stays None."""
     parent_name, _, child = name.rpartition(".")
     parent = root.get_submodule(parent_name)
     if isinstance(getattr(parent, child), nn.Module):

@@ -12,6 +12,8 @@ from .vae import from_config
 
 
 class SoundTokenizer(nn.Module):
+    """The audio VAE. Its sample rate is `rate`. Each latent has `width` values and spans `hop` samples."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         from diffusers import Cosmos3AVAEAudioTokenizer
 
@@ -24,8 +26,9 @@ class SoundTokenizer(nn.Module):
         self.hop: int = sound_hop(self.inner)
 
     def encode(self, sound: Tensor, generator: torch.Generator) -> Tensor:
-        """[channels, samples] -> a float32 draw from the posterior, [width, latents]."""
+        """Encode sound [channels, samples] to float32 latents [width, frames], sampled from the posterior."""
         return self.inner.encode(sound[None]).latent_dist.sample(generator)[0].float()
 
     def decode(self, latents: Tensor) -> Tensor:
+        """Decode latents [width, frames] to float32 sound [channels, samples]."""
         return self.inner.decode(latents.to(next(self.inner.decoder.parameters()).dtype)).float()

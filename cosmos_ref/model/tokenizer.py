@@ -9,12 +9,14 @@ from ..io import parse, read_text
 
 
 def _listed_eos_ids(root: Path) -> list[int]:
-    """As in transformers, the generation config names them, or the model's config if there is none."""
+    """Return the EOS ids from the generation config or, if there is none, the model's config, as transformers does."""
     for path in filter(Path.is_file, (root / "generation_config.json", root / "config.json")):
         fields = parse(read_text(path), str(path))
         text = fields.get("text_config")
         listed = fields.get("eos_token_id", text.get("eos_token_id") if isinstance(text, dict) else None)
-        ids = [] if listed is None else listed if isinstance(listed, list) else [listed]
+        if listed is None:
+            return []
+        ids = listed if isinstance(listed, list) else [listed]
         if not all(type(number) is int for number in ids):
             raise InputError(f"{path}: eos_token_id must be a token id or a list of them, not {listed!r:.60}")
         return ids
@@ -44,21 +46,25 @@ class Tokenizer:
         """The tokens that end a reply."""
 
     def render(self, content: str | list[dict[str, Any]], system: str | None = None) -> str:
-        """One user turn, then the opening of the reply."""
-        turns = [*[{"role": "system", "content": system}] * bool(system), {"role": "user", "content": content}]
+        """Apply the chat template to one user turn, and return the text up to the opening of the assistant's reply."""
+        turns: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+        turns.append({"role": "user", "content": content})
         try:
             return self.inner.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
         except Exception as error:  # A template can raise anything.
             raise InputError(f"the checkpoint's chat template failed: {error}") from None
 
     def chat(self, text: str, system: str | None = None) -> list[int]:
+        """Return the token ids of `text` as one user turn in the chat template."""
         return self.inner.encode(self.render(text, system), add_special_tokens=False, verbose=False)
 
     def generation_prompt(self, text: str, system: str | None = None) -> list[int]:
+        """Return the token ids of a prompt for the generation tower: a chat turn, EOS and <|vision_start|>."""
         start = self.inner.convert_tokens_to_ids("<|vision_start|>")
         if start is None or start == self.inner.unk_token_id:
             raise InputError("the tokenizer has no <|vision_start|> token, which generation needs")
         return [*self.chat(text, system), self.eos, start]
 
     def text(self, ids: Sequence[int]) -> str:
+        """Decode token ids to text, without special tokens or surrounding whitespace."""
         return self.inner.decode(ids, skip_special_tokens=True).strip()

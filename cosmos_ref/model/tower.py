@@ -9,10 +9,15 @@ from torch.nn import functional as F
 from .config import ModelConfig
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""(layer, q, k, v) -> mixed values, all [heads, tokens, head_dim]. It applies positions and decides who sees whom."""
+"""Computes one layer's attention: (layer index, q, k, v) -> output, each tensor being [heads, tokens, head_dim].
+
+It applies RoPE and decides which tokens attend to which. attention.py has the implementations.
+"""
 
 
 class RMSNorm(nn.Module):
+    """Normalises in float32. Nemotron applies the weight before casting back to the input's dtype, and Qwen after."""
+
     def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
@@ -25,6 +30,8 @@ class RMSNorm(nn.Module):
 
 
 class MLP(nn.Module):
+    """The feed-forward block: squared ReLU in Nemotron, and SwiGLU in Qwen."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         outer, inner = config.hidden_size, config.intermediate_size
@@ -38,6 +45,8 @@ class MLP(nn.Module):
 
 
 class Attention(nn.Module):
+    """The projections and QK norms around attention. The `Attend` that is passed in computes attention itself."""
+
     def __init__(self, config: ModelConfig, index: int, qk_norm: bool) -> None:
         super().__init__()
         self.index, self.head_dim = index, config.head_dim
@@ -76,9 +85,10 @@ class Tower(nn.Module):
         self.norm = RMSNorm(config, config.hidden_size)
 
     def forward(self, x: Tensor, attend: Attend, deepstack_features: Sequence[Tensor] = ()) -> Tensor:
-        """`x` is [tokens, hidden]: the sequences of a batch lie end to end, with no padding.
+        """Run the layers and the final norm on `x`, [tokens, hidden]. A batch's sequences are packed, with no padding.
 
-        `deepstack_features[i]` is added after layer i. That is how Qwen's vision encoder feeds in its deeper features.
+        `deepstack_features[i]` is added after layer i. That is how Qwen's vision encoder feeds in the features of its
+        intermediate layers.
         """
         for index, layer in enumerate(self.layers):
             x = layer(x, attend)

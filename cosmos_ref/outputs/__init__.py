@@ -1,1 +1,1 @@
-"""Output folders, in upstream's layout: writing them, and checking and replaying what they hold."""
+"""Output folders, in upstream's layout: writing them, and checking what they hold."""

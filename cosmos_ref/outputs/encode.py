@@ -1,4 +1,4 @@
-"""Pixels and sound to the bytes of a JPEG or an MP4."""
+"""Encodes pixels and sound as the bytes of a JPEG or an MP4."""
 
 import io
 
@@ -15,19 +15,22 @@ def _frame(pixels: Tensor, index: int) -> Tensor:
 
 
 def jpeg(pixels: Tensor, quality: int) -> bytes:
-    """`pixels` is [3, 1, height, width] in [0, 1]."""
+    """Encode `pixels`, [3, 1, height, width] in [0, 1], as a JPEG."""
     buffer = io.BytesIO()
     Image.fromarray(_frame(pixels, 0).numpy()).save(buffer, "JPEG", quality=quality)
     return buffer.getvalue()
 
 
 def mp4(pixels: Tensor, fps: int, quality: int, sound: Tensor | None = None, rate: int = 0) -> bytes:
-    """H.264, with `sound` [channels, samples] as AAC. `quality` is from 0 to 10."""
+    """Encode `pixels`, [3, frames, height, width] in [0, 1], as H.264 in an MP4. `quality` is from 0 to 10.
+
+    `sound`, [channels, samples] at the sample rate `rate`, becomes an AAC track.
+    """
     import av
 
     buffer = io.BytesIO()
     with av.open(buffer, "w", format="mp4") as container:
-        # A rate factor of 0 would switch to a lossless profile, which browsers do not play.
+        # A constant rate factor (CRF) of 0 would switch to a lossless profile, which browsers do not play.
         video = container.add_stream("libx264", fps, {"crf": str(max(MAX_CRF * (10 - quality) // 10, 1))})
         codec = video.codec_context
         codec.height, codec.width, codec.pix_fmt = pixels.shape[2], pixels.shape[3], "yuv420p"

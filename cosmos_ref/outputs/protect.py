@@ -10,7 +10,7 @@ from .folder import PREVIOUS, PRODUCTS, RECORD
 
 
 def check_inputs_survive(samples: Sequence[Sample], output_dir: Path, folders: Iterable[Path]) -> None:
-    """Raise if a file that `samples` name is one that writing these `folders` of `output_dir` replaces or deletes."""
+    """Raise `InputError` if writing these `folders` of `output_dir` would replace or delete a sample's input file."""
     written = {(output_dir / folder).resolve() for folder in folders}
     downloads = {
         local_path(field, media, (output_dir / sample.name / "inputs").resolve())

@@ -1,4 +1,4 @@
-"""Writes a result with all that it came from, and tells whether a folder holds that result already."""
+"""Writes a result with its provenance, and tells whether a folder already holds that result."""
 
 import json
 from dataclasses import dataclass, field
@@ -18,21 +18,22 @@ from .folder import altered_files, read_record, write_folder
 
 @dataclass
 class Result:
-    """What one sample gave."""
+    """The outputs of one sample."""
 
     sample: Sample
     """The sample, with every default and the seed filled in."""
     outputs: dict[str, Any] = field(default_factory=dict)
-    """Its tensors, on the host, and its text. docs/inference.md lists them."""
+    """The output tensors, on the CPU, and any text, by name. docs/inference.md lists them."""
     guardrails: list[str] = field(default_factory=list)
-    """The guardrails that passed it."""
+    """The names of the guardrails that ran on this sample."""
     sound_rate: int = 0
-    """Samples a second of `outputs["sound"]`, if there is one."""
+    """The sample rate of `outputs["sound"]` in Hz, or 0 if there is no sound."""
 
 
-def is_current(folder: Path, sample: Sample, source: dict[str, Any]) -> bool:
-    """Whether `folder` holds a whole result of this sample and this `provenance`."""
-    wanted = json.loads(json.dumps(source | {"args": sample.model_dump(mode="json"), "status": "success"}))
+def is_current(folder: Path, sample: Sample, provenance: dict[str, Any]) -> bool:
+    """Return whether `folder` holds a complete, unaltered result of this sample with this `provenance`."""
+    fields = provenance | {"args": sample.model_dump(mode="json"), "status": "success"}
+    wanted = json.loads(json.dumps(fields))  # As they would be read back: tuples become lists, for one.
     try:
         record = read_record(folder)
         return all(record[name] == value for name, value in wanted.items()) and not altered_files(folder, record)
@@ -40,7 +41,7 @@ def is_current(folder: Path, sample: Sample, source: dict[str, Any]) -> bool:
         return False
 
 
-def _files(result: Result) -> dict[str, bytes]:
+def _encode_files(result: Result) -> dict[str, bytes]:
     sample, outputs = result.sample, result.outputs
     if "reasoner_text" in outputs:
         return {"reasoner_text.txt": outputs["reasoner_text"].encode()}
@@ -50,16 +51,20 @@ def _files(result: Result) -> dict[str, bytes]:
     return {"vision.mp4": mp4(outputs["vision"], sample.fps, sample.video_save_quality, *sound)}
 
 
-def write_result(folder: Path, result: Result, source: dict[str, Any], debug: bool) -> dict[str, str]:
-    """`source` is its `provenance`. Returns the digest of each output."""
+def write_result(folder: Path, result: Result, provenance: dict[str, Any], debug: bool) -> dict[str, str]:
+    """Write a result's files and its record, which includes `provenance`. Return the digest of each output."""
     outputs = result.outputs
-    files, content = _files(result), {name: x for name, x in outputs.items() if isinstance(x, str)}
+    files = _encode_files(result)
+    content = {name: x for name, x in outputs.items() if isinstance(x, str)}
     if debug:
         files[DEBUG_FILE] = save({name: x for name, x in outputs.items() if name not in content})
     if "action" in outputs:
         content["action"] = outputs["action"].tolist()
-    digests, args = {name: digest(value) for name, value in outputs.items()}, result.sample.model_dump(mode="json")
-    write_folder(folder, args, files, content, status="success", md5=digests, guardrails=result.guardrails, **source)
+    digests = {name: digest(value) for name, value in outputs.items()}
+    args = result.sample.model_dump(mode="json")
+    write_folder(
+        folder, args, files, content, status="success", md5=digests, guardrails=result.guardrails, **provenance
+    )
     return digests
 
 

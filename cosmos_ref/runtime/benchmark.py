@@ -16,7 +16,7 @@ WARMUP = "[warmup] "
 
 
 class Stopwatch:
-    """Sums the seconds under each name. On CUDA it waits for the device, so queued work is not missed."""
+    """Times named blocks, and sums the seconds for each name. It synchronises CUDA, so queued work is counted."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -37,12 +37,12 @@ class Stopwatch:
 def reset_peak_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    with suppress(OSError):  # Only Linux can. Elsewhere the peak is that of the whole process.
+    with suppress(OSError):  # Only Linux can reset the peak RSS. Elsewhere it covers the process's whole life.
         Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes: the CUDA allocator's, or the process's resident set."""
+    """Return the peak memory in bytes: the CUDA allocator's on a GPU, and the process's resident set on CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     import resource
@@ -51,21 +51,25 @@ def peak_memory(device: torch.device) -> int:
 
 
 class Benchmark:
-    """What `benchmark.json` holds: upstream's pooled timers, and those of each batch."""
+    """Collects the contents of `benchmark.json`: timers pooled over the run, as upstream's are, and each batch's."""
 
     def __init__(self, has_warmup: bool) -> None:
         self._has_warmup = has_warmup
         self.batches: list[dict[str, Any]] = []
 
     def add(self, names: Sequence[str], passes: Sequence[dict[str, float]], warmup: int, peak: int) -> None:
+        """Record a batch: its sample names, timers and peak memory. The first `warmup` of `passes` are warm-ups."""
         timers = defaultdict(list)
         for index, seconds in enumerate(passes):
             for name, value in seconds.items():
-                timers[WARMUP * (index < warmup) + name].append(value)
+                timers[WARMUP + name if index < warmup else name].append(value)
         self.batches.append({"samples": list(names), **self._summary(timers), "peak_memory_bytes": peak})
 
     def _summary(self, timers: dict[str, list[float]]) -> dict[str, Any]:
-        """With no warm-up, the first of several values stands in for it and is left out of the average."""
+        """Return each timer's values and their average.
+
+        If the run had no warm-up, the first of several values counts as one and is left out of the average.
+        """
         counted = {name: values if self._has_warmup else values[1:] or values for name, values in timers.items()}
         return {"all": timers, "average": {name: statistics.fmean(values) for name, values in counted.items()}}
 

@@ -32,7 +32,11 @@ class Components:
     """Everything that is loaded for a plan: the tokenizer, the guardrails, the network, the VAE and the encoders."""
 
     def __init__(self, plan: Plan, device: torch.device, prune_to_samples: bool = False) -> None:
-        """With `prune_to_samples`, only the plan's samples may run, and no other code may touch the weights."""
+        """Load the components that `plan` calls for.
+
+        `prune_to_samples` also drops the submodules that the plan's samples do not use and, on CPU, memory-maps the
+        weights. Only those samples may then run, and no other code may touch the weights.
+        """
         settings, checkpoint = plan.settings, plan.checkpoint
         self.plan, self.device = plan, device
         self.prompter = Prompter(checkpoint)
@@ -47,10 +51,10 @@ class Components:
         self._unused_modules = plan.unused_modules() if prune_to_samples else {}
         self._files = MappedFiles() if prune_to_samples and device.type == "cpu" else None
         self.weights: dict[str, str] = {}
-        """A digest of each part that is loaded."""
+        """The digest of the weights of each loaded part, by the part's name."""
         network = match_network(checkpoint, plan.parts, settings.dtype, settings.use_ema_weights)
         if any(sample.model_mode == "reasoner" and sample.vision_path for sample in plan.samples):
-            _ = self.encoder
+            _ = self.encoder  # Reading the cached property loads it.
         if any(sample.enable_sound for sample in plan.samples):
             _ = self.sound_tokenizer
         self.vae: Any = Pruned(why_absent("load_vision_tokenizer"))
@@ -78,9 +82,8 @@ class Components:
         """Fill the network with its weights, or with this rank's shards of them."""
         accelerate(match.module)
         if "dp_shard" not in self.meshes:
-            self.weights |= digests_by_part(
-                match.load(self.device, self._files, self._unused_modules.get("network", ()))
-            )
+            digests = match.load(self.device, self._files, self._unused_modules.get("network", ()))
+            self.weights |= digests_by_part(digests)
             return None
         from ..parallel.sharding import Shards  # FSDP takes a second to import.
 
@@ -111,7 +114,10 @@ class Components:
         return {name: x for name, x in vars(self).items() if isinstance(x, nn.Module) and not isinstance(x, Pruned)}
 
     def release_pages(self) -> None:
-        """Hand mapped weights back to the file cache. The VAE and the two towers take turns, so both never stay."""
+        """Hand mapped weights back to the file cache between stages.
+
+        The VAE and the two towers run in turn, so their weights need not be resident at the same time.
+        """
         if self._files:
             self._files.release()
 

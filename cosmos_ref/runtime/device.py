@@ -30,8 +30,9 @@ def inference_context(device: torch.device, *, is_portable: bool, is_sharded: bo
     """Run the block without autograd or TF32, and with the chosen arithmetic. Every setting is restored afterwards."""
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad() if is_sharded else torch.inference_mode())  # FSDP needs no_grad.
-        if device.type == "cuda":  # float32 means float32, as upstream has it.
+        if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
+            # Turn TF32 off, as upstream does, so that float32 has its full precision.
             for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
                 if backend.fp32_precision == "tf32":
                     stack.callback(setattr, backend, "fp32_precision", "tf32")

@@ -25,7 +25,11 @@ class Engine:
     """A loaded model. `cosmos_ref.load` makes one, and `run` and `run_batch` return results in memory."""
 
     def __init__(self, plan: Plan, prune_to_samples: bool = False) -> None:
-        """With `prune_to_samples`, only the plan's samples may run, and no other code may touch the weights."""
+        """Load the components that `plan` calls for.
+
+        `prune_to_samples` also drops the submodules that the plan's samples do not use and, on CPU, memory-maps the
+        weights. Only those samples may then run, and no other code may touch the weights.
+        """
         self.plan, self.device = plan, pick_device(plan.settings.device, plan.dims.world_size)
         if plan.settings.use_cuda_graphs and self.device.type != "cuda":
             raise InputError("--use-cuda-graphs needs a CUDA device; on CPU, there is --use-torch-compile")
@@ -38,7 +42,7 @@ class Engine:
 
     @property
     def weights(self) -> dict[str, str]:
-        """A digest of each part that is loaded."""
+        """The digest of the weights of each loaded part, by the part's name."""
         return self.components.weights
 
     def resident(self) -> dict[str, nn.Module]:
@@ -46,7 +50,7 @@ class Engine:
         return self.components.resident()
 
     def environment(self) -> Environment:
-        """Return the machine and torch's settings as they are while a sample runs."""
+        """Describe the machine, and torch's settings as they are while a sample runs."""
         with self._inference():
             return environment(self.device)
 
@@ -61,9 +65,10 @@ class Engine:
         timer: Timer = nullcontext,
         prompt_cache: PromptKVCache | None = None,
     ) -> list[Result]:
-        """Make one output for each sample, in shared forwards. `on_step` is called after each sample's step or token.
+        """Make one output for each sample, batching their forwards.
 
-        A call reuses the prompts that it has in common with the last call that was given the same `prompt_cache`.
+        `on_step` is called after each denoising step or token of each sample. Pass the same `prompt_cache` to
+        consecutive calls to reuse the keys and values of the prompts that they have in common.
         """
         if any(sample.num_outputs != 1 for sample in samples):
             raise InputError("the engine makes one output for each sample; for num_outputs, call infer")
@@ -72,12 +77,12 @@ class Engine:
         with components.replica.sharing_errors():
             for result in results:
                 self._guard_prompts(result)
-        questions = [result for result in results if result.sample.model_mode == "reasoner"]
-        others = [result for result in results if result.sample.model_mode != "reasoner"]
+        reasoning = [result for result in results if result.sample.model_mode == "reasoner"]
+        generating = [result for result in results if result.sample.model_mode != "reasoner"]
         diffusion = DiffusionPipeline(components, prompt_cache or PromptKVCache(self.model))
-        for pipeline, group in ((TextPipeline(components), questions), (diffusion, others)):
+        for pipeline, group in ((TextPipeline(components), reasoning), (diffusion, generating)):
             if group:
-                self._fill(group, pipeline, on_step, timer)
+                self._run_pipeline(group, pipeline, on_step, timer)
         with components.replica.sharing_errors():
             components.check_files()
             for result in results:
@@ -88,7 +93,7 @@ class Engine:
         is_portable = self.plan.settings.numerics == "portable"
         return inference_context(self.device, is_portable=is_portable, is_sharded=self.components.shards is not None)
 
-    def _fill(
+    def _run_pipeline(
         self,
         results: list[Result],
         pipeline: Callable[[list[Sample], OnStep, Timer], list[Outputs]],
@@ -98,7 +103,7 @@ class Engine:
         """Run the results' samples through a pipeline, and give each result its outputs."""
 
         def after_step() -> None:
-            if self.components.replica.size == 1:  # One rank of several cannot stop alone.
+            if self.components.replica.size == 1:  # A rank that raised here would leave the others waiting.
                 self.components.check_files()
             on_step()
 
@@ -115,6 +120,7 @@ class Engine:
                 result.sound_rate = self.components.sound_tokenizer.rate
 
     def _guard_prompts(self, result: Result) -> None:
+        """Run the text guardrails on the prompt, and on the negative prompt unless it is the mode's default."""
         sample = result.sample
         self._guard_text(result, sample.prompt)
         if sample.negative_prompt != mode_defaults(sample.model_mode).get("negative_prompt", ""):

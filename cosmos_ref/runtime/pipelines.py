@@ -24,6 +24,7 @@ from .components import Components
 Timer = Callable[[str], AbstractContextManager[Any]]
 """Times a block under one of upstream's timer names."""
 OnStep = Callable[[], object]
+"""Called after each denoising step or decoded token of each sample."""
 Outputs = dict[str, Any]
 
 
@@ -35,7 +36,8 @@ class TextPipeline:
 
     def __call__(self, samples: list[Sample], on_step: OnStep, timer: Timer) -> list[Outputs]:
         components = self.components
-        model, tokenizer, jobs = components.model, components.prompter.tokenizer, []
+        model, tokenizer = components.model, components.prompter.tokenizer
+        jobs = []
         with timer("OmniInference.prepare_inputs"), components.replica.sharing_errors():
             prompts = [components.prompter(sample) for sample in samples]
         with timer("OmniMoTModel.generate_reasoner_text"):
@@ -56,7 +58,8 @@ class DiffusionPipeline:
 
     def __call__(self, samples: list[Sample], on_step: OnStep, timer: Timer) -> list[Outputs]:
         components, settings = self.components, self.components.plan.settings
-        model, sigmas, new_cache = components.model, components.plan.checkpoint.fixed_sigmas, None
+        model, sigmas = components.model, components.plan.checkpoint.fixed_sigmas
+        new_cache = None
         if settings.diffusion_cache:
             new_cache = partial(
                 DiffusionCache, settings.diffusion_cache_thresh, settings.diffusion_cache_residual_order
@@ -82,7 +85,7 @@ class DiffusionPipeline:
             return [self._decode(*pair, timer) for pair in zip(items, latents, strict=True)]
 
     def conditioning_items(self, sample: Sample, prompt: Prompt) -> list[Item]:
-        """Return the clips, actions and sound of a sample, with what is given of each already encoded."""
+        """Return the clips, actions and sound of a sample, with their given parts already encoded."""
         assert prompt.canvas
         components, config = self.components, self.components.model.config
         items = conditioning.vision_items(sample, prompt.canvas, components.vae, config.latent_patch_size)
@@ -93,6 +96,7 @@ class DiffusionPipeline:
         return items
 
     def _run_tower(self, steps: list[Step]) -> list[Hidden]:
+        """Run one denoising step of the batch, with the plan's parallelism, compilation and guidance batching."""
         components, meshes = self.components, self.components.meshes
         forward: Forward = ContextParallel(components.model, meshes["cp"]) if "cp" in meshes else components.model
         forward = components.compiled.forward if components.compiled else with_faster_attention(forward)
@@ -101,6 +105,8 @@ class DiffusionPipeline:
         return run_tower(forward, steps, [[0, 1]] if components.plan.settings.use_batched_cfg else [[0], [1]])
 
     def _decode(self, items: list[Item], latents: list[Tensor], timer: Timer) -> Outputs:
+        """Decode one sample's clean latents to its outputs, and move those to the CPU."""
+        # Keep the last item of each modality. An earlier clip is only conditioning.
         last = {item.modality: (item, _finite("latent", x)) for item, x in zip(items, latents, strict=True)}
         outputs = {"latents": last["vision"][1]}
         with timer("OmniMoTModel.decode"):
@@ -111,13 +117,13 @@ class DiffusionPipeline:
             if modality == "sound":
                 outputs["sound_latents"] = latent[0, :, :, 0, 0]
                 with timer("OmniMoTModel.decode_sound"):
-                    outputs["sound"] = _finite(
-                        "sound", self.components.sound_tokenizer.decode(outputs["sound_latents"])
-                    )
+                    sound = self.components.sound_tokenizer.decode(outputs["sound_latents"])
+                    outputs["sound"] = _finite("sound", sound)
         return {name: x.cpu().contiguous() for name, x in outputs.items()}
 
 
 def _finite(what: str, x: Tensor) -> Tensor:
+    """Return `x`, or raise `FloatingPointError` if it holds NaN or infinity."""
     if not x.isfinite().all():
         raise FloatingPointError(f"the {what} holds NaN or infinity; the weights may be damaged")
     return x

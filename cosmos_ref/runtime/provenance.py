@@ -1,4 +1,4 @@
-"""What a result came from: the fields of its record that decide whether a rerun may keep it."""
+"""A result's provenance: the fields of its record that decide whether a rerun may keep it."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -25,14 +25,17 @@ def _source_digest(root: Path) -> str:
 
 @cache
 def code_identity() -> dict[str, str]:
-    """A digest of each package's source, and the versions of the libraries that it leans on."""
+    """Return a digest of the source of `cosmos_ref` and of `regression`, and the versions of their libraries."""
     roots = (Path(__file__).parents[1], Path(regression.__file__).parent)
-    libraries = {name: version(name) for name in _LIBRARIES if name != "numba" or find_spec(name)}  # CPU runs use it.
+    # CPU runs use numba if it is installed, and work without it.
+    libraries = {name: version(name) for name in _LIBRARIES if name != "numba" or find_spec(name)}
     return {root.name: _source_digest(root) for root in roots} | libraries
 
 
 def _setup(engine: Engine) -> dict[str, Any]:
+    """Return the provenance that all jobs of a run share: its weights, settings and code."""
     settings, checkpoint, dims = engine.plan.settings, engine.plan.checkpoint, engine.plan.dims
+    requested = settings.model_dump(mode="json", exclude={"resume", "keep_going", "skip_invalid_samples"})
     effective = {
         "checkpoint_path": checkpoint.name,
         "config_file": str(settings.config_file.expanduser().absolute()) if settings.config_file else None,
@@ -47,8 +50,7 @@ def _setup(engine: Engine) -> dict[str, Any]:
             "cast": settings.dtype,
             "md5": engine.weights | {"config": engine.components.config_digest},
         },
-        "settings": settings.model_dump(mode="json", exclude={"resume", "keep_going", "skip_invalid_samples"})
-        | effective,
+        "settings": requested | effective,
         "portable_version": VERSION if settings.numerics == "portable" else None,
         "pruned": engine.plan.parts.dropped,
         "code": code_identity(),
@@ -56,7 +58,7 @@ def _setup(engine: Engine) -> dict[str, Any]:
 
 
 def provenance(job: Job, batch: Sequence[Job], engine: Engine) -> dict[str, Any]:
-    """The fields of a record that say what its outputs came from."""
+    """Return the fields of a job's record that say what its outputs came from."""
     return {
         "seed": job.sample.seed,
         "input_md5": {name: file_md5(Path(media)) for name, media in job.sample.media.items()},

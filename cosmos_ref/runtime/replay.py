@@ -43,6 +43,8 @@ class _Weights(BaseModel):
 
 
 class _Provenance(BaseModel):
+    """The fields that `provenance` returns, as far as a replay uses them."""
+
     seed: int
     input_md5: dict[str, str]
     batch: list[str]
@@ -53,12 +55,15 @@ class _Provenance(BaseModel):
     environment: dict[str, Any]
 
     def record(self, md5: dict[str, str], parts: set[str]) -> Record:
+        """Return a golden `Record` for `judge`, with the outputs `md5` and the weights of `parts` among its inputs."""
         inputs = self.input_md5 | {f"weights of {part}": self.weights.md5[part] for part in sorted(parts)}
         shape = {"samples in the batch": len(self.batch), "cp_size": self.settings.get("cp_size")}
         return Record(self.portable_version, self.seed, inputs, {}, md5, environment=self.environment | shape)
 
 
-class _Stored(_Provenance):
+class _StoredRecord(_Provenance):
+    """The record of a successful sample, as read from its folder."""
+
     args: dict[str, Any]
     md5: dict[str, str]
     file_md5: dict[str, str]
@@ -66,13 +71,15 @@ class _Stored(_Provenance):
 
 @dataclass(frozen=True)
 class Outcome:
+    """Whether one folder was reproduced, with the text to print for it."""
+
     folder: Path
     identical: bool
     text: str
 
 
-def _sample(folder: Path, args: dict[str, Any]) -> Sample:
-    """Media that was downloaded lies in the sample's `inputs/`, wherever the output folder has moved since."""
+def _recorded_sample(folder: Path, args: dict[str, Any]) -> Sample:
+    """Rebuild a recorded sample. Downloaded media is looked for in its `inputs/`, since the folder may have moved."""
     moved = {}
     for name in MEDIA_FIELDS:
         if isinstance(media := args.get(name), str) and Path(media).parent.name == "inputs":
@@ -82,36 +89,42 @@ def _sample(folder: Path, args: dict[str, Any]) -> Sample:
 
 
 def _differing_files(folder: Path, result: Result, engine: Engine) -> list[str]:
-    """Say how the folder's files and the content of its record differ from what writing `result` gives."""
+    """Return a line for each way in which the folder's files or recorded content differ from writing `result` anew."""
     with TemporaryDirectory() as name:
-        write_result(again := Path(name), result, {}, engine.plan.settings.debug)
+        rewritten = Path(name)
+        write_result(rewritten, result, {}, engine.plan.settings.debug)
         stored = Folder(records={"": SampleRecord.read(folder / RECORD)})
         listed = {*stored.records[""].files, *PRODUCTS}
         stored.files = {name: folder / name for name in sorted(listed) if (folder / name).is_file()}
         stored.absent = [name for name in stored.records[""].files if name not in stored.files]
         try:
-            lines = FolderDiff(stored, Folder.read(again), sides=("the folder", "the new run")).lines
+            lines = FolderDiff(stored, Folder.read(rewritten), sides=("the folder", "the new run")).lines
         except ValueError as error:
             return [str(error)]
     return [f"{line.name}: {line.detail}" for line in lines if line.state in (State.DIFFERS, State.NOT_COMPARED)]
 
 
-def _outcome(folder: Path, then: _Stored, now: _Provenance, result: Result, engine: Engine) -> Outcome:
+def _outcome(folder: Path, recorded: _StoredRecord, current: _Provenance, result: Result, engine: Engine) -> Outcome:
+    """Compare a replayed result with its record. If the outputs differ, name the cause as a golden's verdict does."""
     md5 = {name: digest(value) for name, value in result.outputs.items()}
-    parts = then.weights.md5.keys() & now.weights.md5.keys()  # Other samples of either run may have loaded more.
-    altered = [f"{name} is missing or is not the file that was written" for name in altered_files(folder, vars(then))]
-    if md5 == then.md5:
+    # Compare only the parts that both runs loaded, since the other samples of either run may have needed more.
+    parts = recorded.weights.md5.keys() & current.weights.md5.keys()
+    altered = [
+        f"{name} is missing or is not the file that was written" for name in altered_files(folder, vars(recorded))
+    ]
+    if md5 == recorded.md5:
         altered = altered or _differing_files(folder, result, engine)
         text = "\n  ".join(["files altered", *altered]) if altered else f"identical ({digest(md5)})"
         return Outcome(folder, not altered, text)
-    verdict = judge(then.record(then.md5, parts), now.record(md5, parts))
-    code = differences(then.code, now.code)
-    kind = Kind.NOT_REPEATABLE if verdict.kind is Kind.CODE and not code else verdict.kind
-    details = [line for line in verdict.details if not line.startswith(" ")]  # A record holds no previews.
-    return Outcome(folder, False, "\n  ".join([kind, *details, *code, *altered]))
+    verdict = judge(recorded.record(recorded.md5, parts), current.record(md5, parts))
+    code_changes = differences(recorded.code, current.code)
+    kind = Kind.NOT_REPEATABLE if verdict.kind is Kind.CODE and not code_changes else verdict.kind
+    # The indented lines are about previews, which a sample's record does not hold.
+    details = [line for line in verdict.details if not line.startswith(" ")]
+    return Outcome(folder, False, "\n  ".join([kind, *details, *code_changes, *altered]))
 
 
-def _run(engine: Engine, jobs: list[Job], stored: Mapping[Path, _Stored]) -> list[Outcome]:
+def _replay_batch(engine: Engine, jobs: list[Job], stored: Mapping[Path, _StoredRecord]) -> list[Outcome]:
     try:
         results = engine.run_batch([job.sample for job in jobs])
     except (Blocked, FloatingPointError) as error:
@@ -122,30 +135,41 @@ def _run(engine: Engine, jobs: list[Job], stored: Mapping[Path, _Stored]) -> lis
     ]
 
 
-def _settings(then: _Stored, overrides: Mapping[str, Any]) -> Settings:
-    fields = {
-        name: then.settings[name] for name in Settings.model_fields.keys() - _NOT_REPLAYED if name in then.settings
-    }
-    fields |= {"dtype": then.weights.cast, "device": "cpu" if then.settings.get("device") == "cpu" else "auto"}
+def _replay_settings(recorded: _StoredRecord, overrides: Mapping[str, Any]) -> Settings:
+    """Return the recorded settings that affect the outputs, with `overrides` applied."""
+    replayed = Settings.model_fields.keys() - _NOT_REPLAYED
+    fields = {name: recorded.settings[name] for name in replayed if name in recorded.settings}
+    fields |= {"dtype": recorded.weights.cast, "device": "cpu" if recorded.settings.get("device") == "cpu" else "auto"}
     fields |= overrides
-    if fields.get("use_cuda_graphs") and pick_device(fields["device"]).type != "cuda":  # The verdict names the device.
+    if fields.get("use_cuda_graphs") and pick_device(fields["device"]).type != "cuda":
+        # Without a GPU, compile instead. If the outputs then differ, the verdict names the change of device.
         fields |= {"use_cuda_graphs": False, "use_torch_compile": True}
     return Settings(**fields)
 
 
 def _is_set_aside(name: str) -> bool:
+    """Return whether a folder of this name holds an earlier result or an unfinished write."""
     return name == PREVIOUS or name.startswith(".partial-")
 
 
+def _index_in_batch(job: Job, names: tuple[str, ...]) -> int:
+    """Return the index of the job's folder among the `names` of its recorded batch, or 0 if it is not among them."""
+    return next((index for index, name in enumerate(names) if job.folder.match(glob.escape(name))), 0)
+
+
 def reproduce(output_dir: Path, **overrides: Any) -> Iterator[Outcome]:
-    """`overrides` are settings that replace the recorded ones, such as where the checkpoint lies on this machine."""
+    """Run each sample under `output_dir` again, in its recorded batch, and yield an outcome for each folder.
+
+    `overrides` are settings that replace the recorded ones, such as the checkpoint's path if it has moved.
+    """
     files = files_under(output_dir) if output_dir.is_dir() else {}
     current = [path for name, path in files.items() if not any(map(_is_set_aside, name.split("/")))]
     if not (folders := sorted(path.parent for path in current if path.name == RECORD)):
         raise InputError(f"{output_dir} holds no {RECORD}")
     for folder in sorted({path.parent for path in current if path.name in (ARGS, *PRODUCTS)} - {*folders}):
         yield Outcome(folder, False, f"not run: it has no {RECORD}")
-    stored: dict[Path, _Stored] = {}
+    stored: dict[Path, _StoredRecord] = {}
+    # The jobs, grouped by their settings and then by the folder names of the batch that they ran in.
     runs: dict[Settings, dict[tuple[str, ...], list[Job]]] = defaultdict(lambda: defaultdict(list))
     for folder in folders:
         if (record := read_record(folder)).get("status") != "success":
@@ -154,15 +178,14 @@ def reproduce(output_dir: Path, **overrides: Any) -> Iterator[Outcome]:
         if "md5" not in record:
             raise InputError(f"{folder / RECORD} has no md5. For upstream's outputs, run infer and then `regress diff`")
         try:
-            then = stored[folder] = _Stored.model_validate(record)
-            runs[_settings(then, overrides)][(*then.batch,)].append(Job(folder, _sample(folder, then.args)))
+            recorded = stored[folder] = _StoredRecord.model_validate(record)
+            settings = _replay_settings(recorded, overrides)
+            runs[settings][tuple(recorded.batch)].append(Job(folder, _recorded_sample(folder, recorded.args)))
         except ValidationError as error:
             raise InputError(f"{folder / RECORD}: {explain(error)}") from None
     for settings, batches in runs.items():
         engine = Engine(plan_run([job.sample for jobs in batches.values() for job in jobs], settings))
         for names, jobs in batches.items():
-            jobs.sort(
-                key=lambda job: next((i for i, name in enumerate(names) if job.folder.match(glob.escape(name))), 0)
-            )
-            yield from _run(engine, jobs, stored)
-        del engine
+            jobs.sort(key=lambda job: _index_in_batch(job, names))
+            yield from _replay_batch(engine, jobs, stored)
+        del engine  # Free its weights before the next engine loads.

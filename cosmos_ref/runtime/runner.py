@@ -28,6 +28,7 @@ log = logging.getLogger("cosmos_ref")
 
 @contextmanager
 def log_files(folder: Path) -> Iterator[None]:
+    """Copy the package's log to `console.log` (INFO and up) and `debug.log` (everything) in `folder`."""
     handlers = [logging.FileHandler(folder / name, "w", encoding="utf-8") for name in ("console.log", "debug.log")]
     handlers[0].setLevel(logging.INFO)
     level = log.level
@@ -43,25 +44,27 @@ def log_files(folder: Path) -> Iterator[None]:
 
 
 class Runner:
+    """Runs this replica's share of an engine's plan, and writes the results under `output_dir`."""
+
     def __init__(self, engine: Engine, output_dir: Path) -> None:
         self._engine, self._settings, self._output_dir = engine, engine.plan.settings, output_dir
         self._replica = engine.components.replica
         self._benchmark = Benchmark(self._settings.warmup > 0)
-        self._prompt_cache = (
-            None if self._settings.benchmark else PromptKVCache(engine.model)
-        )  # A timed pass encodes its own.
+        # A benchmark shares no prompt cache, so that every timed pass encodes its own prompts.
+        self._prompt_cache = None if self._settings.benchmark else PromptKVCache(engine.model)
 
     def run(self) -> bool:
-        """Returns whether every sample succeeded, on every rank."""
+        """Run the batches, and return whether every sample succeeded on every rank."""
         engine, replica = self._engine, self._replica
         succeeded = self._run_all(engine.plan.batches(replica.index, replica.count))
         if engine.components.shards:
             engine.components.shards.finish()
-        everyone = gather((succeeded, self._benchmark.batches * replica.is_leader), engine.plan.dims.world_size)
+        timings = self._benchmark.batches if replica.is_leader else []
+        by_rank = gather((succeeded, timings), engine.plan.dims.world_size)
         if self._settings.benchmark and replica.rank == 0:
-            self._benchmark.batches = [batch for _, batches in everyone for batch in batches]
+            self._benchmark.batches = [batch for _, batches in by_rank for batch in batches]
             write_atomically(self._output_dir / BENCHMARK, self._benchmark.dumps().encode())
-        return all(succeeded for succeeded, _ in everyone)
+        return all(succeeded for succeeded, _ in by_rank)
 
     def _run_all(self, batches: Sequence[Sequence[Job]]) -> bool:
         succeeded = True
@@ -72,14 +75,18 @@ class Runner:
         return succeeded
 
     def _run_batch(self, batch: Sequence[Job]) -> bool:
+        """Run a batch and write its folders. Return whether it succeeded. A failed batch is retried job by job."""
         try:
             with self._replica.sharing_errors():
-                sources = [provenance(job, batch, self._engine) for job in batch] if self._replica.is_leader else []
-            if self._is_done(batch, sources):
+                provenances = []
+                if self._replica.is_leader:
+                    provenances = [provenance(job, batch, self._engine) for job in batch]
+            if self._is_done(batch, provenances):
                 return True
-            results = self._passes(batch)
+            results = self._run_passes(batch)
         except Exception as error:
-            # Any other error may have struck one rank alone, in the middle of an exchange. That must end the job.
+            # All ranks of a replica raise these two errors together. Any other may have hit this rank alone, in the
+            # middle of a collective, so it must end the run.
             if self._replica.size > 1 and not isinstance(error, SampleError | FloatingPointError):
                 raise
             if len(batch) > 1:
@@ -92,50 +99,57 @@ class Runner:
                 message = str(error) if isinstance(error, SampleError) else f"{type(error).__name__}: {error}"
                 write_failure(folder, sample, message, traceback.format_exc())
             return False
-        for job, result, source in zip(batch, results, sources, strict=True) if self._replica.is_leader else ():
-            md5 = write_result(folder := self._output_dir / job.folder, result, source, self._settings.debug)
-            log.info("%s: seed %d, %s", folder, job.sample.seed, ", ".join(map(" ".join, md5.items())))
+        if self._replica.is_leader:
+            for job, result, job_provenance in zip(batch, results, provenances, strict=True):
+                folder = self._output_dir / job.folder
+                digests = write_result(folder, result, job_provenance, self._settings.debug)
+                listed = ", ".join(f"{name} {md5}" for name, md5 in digests.items())
+                log.info("%s: seed %d, %s", folder, job.sample.seed, listed)
         return True
 
-    def _is_done(self, batch: Sequence[Job], sources: list[dict[str, Any]]) -> bool:
-        """Whether an earlier run left just what this one would write. A run that is being measured always runs."""
-        folders, settings = [self._output_dir / job.folder for job in batch], self._settings
+    def _is_done(self, batch: Sequence[Job], provenances: list[dict[str, Any]]) -> bool:
+        """Return whether an earlier run already wrote this batch's results. A benchmark or a profile always runs."""
+        settings = self._settings
+        folders = [self._output_dir / job.folder for job in batch]
         may_skip = self._replica.is_leader and settings.resume and not (settings.benchmark or settings.profile)
-        done = may_skip and all(map(is_current, folders, (job.sample for job in batch), sources))
-        for folder in folders if done else ():
-            log.info("%s: kept, as nothing that it came from has changed; --no-resume runs it again", folder)
+        done = may_skip and all(map(is_current, folders, (job.sample for job in batch), provenances))
+        if done:
+            for folder in folders:
+                log.info("%s: kept, as nothing that it came from has changed; --no-resume runs it again", folder)
         return self._replica.broadcast(done)
 
-    def _passes(self, batch: Sequence[Job]) -> list[Result]:
-        """Run the batch for each warm-up and each iteration. The first pass gives the results."""
-        settings, device, samples = self._settings, self._engine.device, [job.sample for job in batch]
+    def _run_passes(self, batch: Sequence[Job]) -> list[Result]:
+        """Run the batch once for each warm-up and each iteration, and return the first pass's results."""
+        settings, device = self._settings, self._engine.device
+        samples = [job.sample for job in batch]
         count = settings.warmup + settings.num_iterations
+        profiled_pass = (settings.warmup or count) - 1  # The last warm-up or, if there is none, the last pass.
         steps = sum(s.max_new_tokens if s.model_mode == "reasoner" else s.num_steps for s in samples)
         title = str(batch[0].folder) + (f" and {len(batch) - 1} more" if len(batch) > 1 else "")
         columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-        first: list[Result] = []
+        first_results: list[Result] = []
         passes = []
         if settings.benchmark:
             reset_peak_memory(device)
         with Progress(*columns, console=Console(stderr=True), disable=self._replica.rank > 0) as progress:
             advance = partial(progress.advance, progress.add_task(title, total=steps * count))
             for index in range(count):
-                is_profiled, watch = (
-                    settings.profile and self._replica.is_leader and index == (settings.warmup or count) - 1,
-                    Stopwatch(device),
-                )
-                with self._profiler(batch[0]) if is_profiled else nullcontext(), watch("OmniInference.generate_batch"):
-                    results = self._engine.run_batch(samples, advance, watch, self._prompt_cache)
-                first = first or results
-                del results
-                passes.append(watch.seconds)
+                is_profiled = settings.profile and self._replica.is_leader and index == profiled_pass
+                profiler = self._profiler(batch[0]) if is_profiled else nullcontext()
+                stopwatch = Stopwatch(device)
+                with profiler, stopwatch("OmniInference.generate_batch"):
+                    results = self._engine.run_batch(samples, advance, stopwatch, self._prompt_cache)
+                first_results = first_results or results
+                del results  # Free a later pass's outputs before the next one runs.
+                passes.append(stopwatch.seconds)
         if settings.benchmark:
             self._benchmark.add([job.folder.as_posix() for job in batch], passes, settings.warmup, peak_memory(device))
-        return first
+        return first_results
 
     @contextmanager
     def _profiler(self, job: Job) -> Iterator[None]:
         with torch.profiler.profile() as profile:
             yield
-        (folder := self._output_dir / job.folder).mkdir(parents=True, exist_ok=True)
+        folder = self._output_dir / job.folder
+        folder.mkdir(parents=True, exist_ok=True)
         profile.export_chrome_trace(str(folder / PROFILE))

@@ -16,7 +16,7 @@ _REFUSED = {name: feature for feature, fields in UNSUPPORTED.items() for name in
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
-    """The flags that `read_input` reads."""
+    """Add the flags that `read_input` reads."""
     parser.add_argument(
         "-i", "--input-files", nargs="+", action="extend", default=[], metavar="FILE", help="files or globs"
     )
@@ -30,6 +30,7 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def read_input(options: argparse.Namespace) -> tuple[Settings, list[Sample], list[Invalid]]:
+    """Return the settings, the valid samples, and the invalid samples that are to be skipped."""
     refused = [f"{flag(name)} ({_REFUSED[name]})" for name in given(options, _REFUSED)]
     if unsupported := unsupported_flags(options) + refused:
         raise InputError(f"not supported: {', '.join(unsupported)}")

@@ -27,8 +27,9 @@ def run(options: argparse.Namespace) -> int:
     samples = [Sample(model_mode="reasoner", prompt="any")] if options.reasoner_only else []
     parts = choose_parts(samples, settings, checkpoint)
     reports = {"network": match_network(checkpoint, parts, settings.dtype, settings.use_ema_weights).report}
-    # A DCP that borrows the published VAE is checked without downloading it.
-    if parts.load_vision_tokenizer and (isinstance(checkpoint.assets, Path) or checkpoint.assets is checkpoint.weights):
+    # If a DCP borrows the published VAE, only its network is checked, so that the VAE is not downloaded.
+    has_own_vae = isinstance(checkpoint.assets, Path) or checkpoint.assets is checkpoint.weights
+    if parts.load_vision_tokenizer and has_own_vae:
         reports["vae"] = match_vae(checkpoint, settings.dtype).report
     for name, report in reports.items():
         print(f"{name}: {report}")
