@@ -12,7 +12,7 @@ import torch.distributed as dist
 from .errors import InputError
 from .outputs.protect import check_inputs_survive
 from .outputs.results import write_skip
-from .parallel.ranks import gather, process_group, world_size
+from .parallel.ranks import all_gather_objects, process_group, world_size
 from .parts import DESCRIPTIONS
 from .plan import Plan, plan_run
 from .runtime.device import pick_device
@@ -64,7 +64,7 @@ def infer(
             local = []
             if is_rank_zero:
                 local = [with_local_media(sample, output_dir / sample.name / "inputs") for sample in plan.samples]
-            plan = replace(plan, samples=tuple(gather(local, world)[0]))
+            plan = replace(plan, samples=tuple(all_gather_objects(local, world)[0]))
             if is_rank_zero:
                 _log_plan(plan)
             engine = Engine(plan, prune_to_samples=True)

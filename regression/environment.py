@@ -91,7 +91,7 @@ def environment(device: Any = None) -> Environment:
     return record | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 
 
-def identity(record: Environment) -> str:
+def environment_id(record: Environment) -> str:
     """Return a short hash that identifies this exact environment."""
     return digest(record)[:10]
 
@@ -101,7 +101,7 @@ def matches(record: Environment, selector: str) -> bool:
 
     A selector reads `field=pattern; field=pattern`, with shell wildcards. The field `id` is `identity(record)`.
     """
-    fields = record | {"id": identity(record)}
+    fields = record | {"id": environment_id(record)}
     matched = []
     for part in selector.split(";"):
         name, separator, pattern = (text.strip() for text in part.partition("="))

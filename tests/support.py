@@ -53,7 +53,7 @@ def decoded(model, sample, prompt, eos=-1):
     from cosmos_ref.generate.batching import run_batched
 
     return run_batched(
-        [reasoner.decode(model, sample, prompt, {eos}, int)], lambda asks: reasoner.decode_step(model, asks)
+        [reasoner.generate_tokens(model, sample, prompt, {eos}, int)], lambda asks: reasoner.decode_step(model, asks)
     )[0]
 
 

@@ -13,7 +13,7 @@ from ..checkpoint.load import DTYPES, match_network
 from ..checkpoint.source import find_checkpoint
 from ..errors import InputError
 from ..parts import Parts
-from .gather import REASONER, Source, gather, with_generator
+from .collect import REASONER, Source, collect_source, with_generator
 from .layouts import LAYOUTS, Written
 
 Target = Literal["dcp", "published", "export", "transformers"]
@@ -64,7 +64,7 @@ def convert(
         raise InputError(f"{output} exists and is not an empty folder; a conversion never overwrites")
     if os.path.ismount(output) or output == Path.cwd():
         raise InputError(f"{output} is a mount point or the current folder; name a new folder inside it")
-    source = gather(find_checkpoint(checkpoint, config_file), to == "transformers", use_ema_weights, dtype)
+    source = collect_source(find_checkpoint(checkpoint, config_file), to == "transformers", use_ema_weights, dtype)
     if add_generator is not None:
         if to == "transformers":
             raise InputError("--add-generator does not go with --to transformers, which holds the reasoner alone")

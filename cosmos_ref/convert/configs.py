@@ -16,7 +16,7 @@ from ..checkpoint.source import (
     usual_resolution,
 )
 from ..errors import InputError
-from .gather import Source
+from .collect import Source
 
 Fields = dict[str, Any]
 _VISION_LANGUAGE_ARCHITECTURES = {

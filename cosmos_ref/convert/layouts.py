@@ -8,8 +8,8 @@ from regression.checkpoint import read_contents
 
 from ..checkpoint.export import write_json
 from ..checkpoint.names import Layout, stored_name
+from .collect import Source
 from .configs import language_model_config, pipeline_configs, root_config, upstream_config
-from .gather import Source
 from .writers import Lazy, write_dcp, write_index, write_safetensors
 
 Written = dict[Path, dict[str, Lazy]]

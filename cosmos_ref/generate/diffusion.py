@@ -13,7 +13,7 @@ from ..model.attention import Branch
 from ..model.network import Cosmos3
 from ..samples.schema import Sample
 from . import fixed_step, unipc
-from .cache import DiffusionCache, indicator
+from .diffusion_cache import DiffusionCache, indicator
 from .guidance import Guidance
 from .packing import Item, positions_of
 from .prompt_cache import PromptKVCache

@@ -83,7 +83,7 @@ def decode_step(model: Cosmos3, requests: Sequence[tuple[Tensor, KVCache]]) -> S
     return model.next_logits(torch.cat([token for token, _ in requests]), [cache for _, cache in requests]).unbind()
 
 
-def decode(
+def generate_tokens(
     model: Cosmos3,
     sample: Sample,
     prompt: Sequence[int],

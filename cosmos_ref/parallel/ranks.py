@@ -14,7 +14,7 @@ from .dims import ParallelDims
 
 # The timeout of collectives is long, because a rank that has finished waits for the slowest. A rank that dies is
 # still noticed, by torchrun and through its closed sockets.
-PATIENCE = timedelta(days=1)
+TIMEOUT = timedelta(days=1)
 Value = TypeVar("Value")
 
 
@@ -38,12 +38,12 @@ def process_group(size: int, device: torch.device) -> Iterator[None]:
         raise InputError(f"WORLD_SIZE is {size}, but RANK is not set; start the ranks with torchrun")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group(backend_for(device), timeout=PATIENCE)
+    dist.init_process_group(backend_for(device), timeout=TIMEOUT)
     yield
     dist.destroy_process_group()  # Skipped after an error, as it would wait for ranks that are still working.
 
 
-def gather(value: Value, size: int, group: Any = None) -> list[Value]:
+def all_gather_objects(value: Value, size: int, group: Any = None) -> list[Value]:
     """All-gather a picklable `value` from each of the `size` ranks of `group`."""
     values = [value] * size
     if size > 1:
@@ -62,11 +62,11 @@ class Replica:
         self.size = dims.cp * dims.cfgp
         self.index, self.count = self.rank // self.size, dims.world_size // self.size
         self.is_leader = self.rank % self.size == 0
-        self._group = dist.new_subgroups(self.size, timeout=PATIENCE, backend="gloo")[0] if self.size > 1 else None
+        self._group = dist.new_subgroups(self.size, timeout=TIMEOUT, backend="gloo")[0] if self.size > 1 else None
 
     def broadcast(self, value: Value) -> Value:
         """Return the leader's `value` on every rank of the replica."""
-        return gather(value, self.size, self._group)[0]
+        return all_gather_objects(value, self.size, self._group)[0]
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -74,11 +74,11 @@ class Replica:
         try:
             yield
         except Exception as error:
-            gather(f"{type(error).__name__}: {error}", self.size, self._group)
+            all_gather_objects(f"{type(error).__name__}: {error}", self.size, self._group)
             if self.size == 1:
                 raise
             raise SampleError(f"{type(error).__name__}: {error}") from error
-        if messages := [*filter(None, gather("", self.size, self._group))]:
+        if messages := [*filter(None, all_gather_objects("", self.size, self._group))]:
             raise SampleError(messages[0])
 
 

@@ -30,10 +30,15 @@ class Engine:
         `prune_to_samples` also drops the submodules that the plan's samples do not use and, on CPU, memory-maps the
         weights. Only those samples may then run, and no other code may touch the weights.
         """
-        self.plan, self.device = plan, pick_device(plan.settings.device, plan.dims.world_size)
+        self.device = pick_device(plan.settings.device, plan.dims.world_size)
         if plan.settings.use_cuda_graphs and self.device.type != "cuda":
             raise InputError("--use-cuda-graphs needs a CUDA device; on CPU, there is --use-torch-compile")
         self.components = Components(plan, self.device, prune_to_samples)
+
+    @property
+    def plan(self) -> Plan:
+        """The checkpoint, the settings and the parts that were loaded."""
+        return self.components.plan
 
     @property
     def model(self) -> Cosmos3:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..generate import conditioning, reasoner
 from ..generate.batching import run_batched
-from ..generate.cache import DiffusionCache
 from ..generate.diffusion import Forward, Hidden, Step, denoise, run_tower
+from ..generate.diffusion_cache import DiffusionCache
 from ..generate.packing import Item
 from ..generate.prompt_cache import PromptKVCache
 from ..generate.prompting import Prompt
@@ -43,7 +43,7 @@ class TextPipeline:
         with timer("OmniMoTModel.generate_reasoner_text"):
             for sample, prompt in zip(samples, prompts, strict=True):
                 vision = (prompt.vision_inputs, components.encoder) if prompt.vision_inputs else None
-                jobs.append(reasoner.decode(model, sample, prompt.ids[0], tokenizer.stop_ids, on_step, vision))
+                jobs.append(reasoner.generate_tokens(model, sample, prompt.ids[0], tokenizer.stop_ids, on_step, vision))
             step = components.compiled.next_logits if components.compiled else partial(reasoner.decode_step, model)
             replies = run_batched(jobs, step)
         return [{"token_ids": torch.tensor(ids), "reasoner_text": tokenizer.text(ids)} for ids in replies]

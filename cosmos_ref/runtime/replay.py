@@ -15,7 +15,7 @@ from regression._internal.files import files_under
 from regression.environment import differences
 from regression.golden.record import Record
 from regression.golden.verdict import Kind, judge
-from regression.outputs.diff import FolderDiff, State
+from regression.outputs.diff import FileState, FolderDiff
 from regression.outputs.folders import Folder
 from regression.outputs.upstream import SampleRecord
 
@@ -101,7 +101,9 @@ def _differing_files(folder: Path, result: Result, engine: Engine) -> list[str]:
             lines = FolderDiff(stored, Folder.read(rewritten), sides=("the folder", "the new run")).lines
         except ValueError as error:
             return [str(error)]
-    return [f"{line.name}: {line.detail}" for line in lines if line.state in (State.DIFFERS, State.NOT_COMPARED)]
+    return [
+        f"{line.name}: {line.detail}" for line in lines if line.state in (FileState.DIFFERS, FileState.NOT_COMPARED)
+    ]
 
 
 def _outcome(folder: Path, recorded: _StoredRecord, current: _Provenance, result: Result, engine: Engine) -> Outcome:

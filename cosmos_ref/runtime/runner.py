@@ -17,7 +17,7 @@ from regression.outputs.upstream import BENCHMARK, PROFILE
 
 from ..generate.prompt_cache import PromptKVCache
 from ..outputs.results import Result, is_current, write_failure, write_result
-from ..parallel.ranks import SampleError, gather
+from ..parallel.ranks import SampleError, all_gather_objects
 from ..plan import Job
 from .benchmark import Benchmark, Stopwatch, peak_memory, reset_peak_memory
 from .engine import Engine
@@ -60,7 +60,7 @@ class Runner:
         if engine.components.shards:
             engine.components.shards.finish()
         timings = self._benchmark.batches if replica.is_leader else []
-        by_rank = gather((succeeded, timings), engine.plan.dims.world_size)
+        by_rank = all_gather_objects((succeeded, timings), engine.plan.dims.world_size)
         if self._settings.benchmark and replica.rank == 0:
             self._benchmark.batches = [batch for _, batches in by_rank for batch in batches]
             write_atomically(self._output_dir / BENCHMARK, self._benchmark.dumps().encode())

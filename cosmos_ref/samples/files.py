@@ -13,7 +13,15 @@ from pydantic import ValidationError
 
 from ..errors import InputError, explain
 from ..io import line_of, parse, read_text
-from .schema import MEDIA_FIELDS, NEGATIVE_PROMPT_FILE, Sample, is_folder_name, mode_of, negative_prompt_in, prompt_in
+from .schema import (
+    MEDIA_FIELDS,
+    NEGATIVE_PROMPT_FILE,
+    Sample,
+    is_folder_name,
+    mode_of,
+    read_negative_prompt_file,
+    read_prompt_file,
+)
 
 MAX_OUTPUTS = 100_000
 
@@ -86,13 +94,13 @@ def _resolved(fields: Mapping[str, Any], folder: Path) -> dict[str, Any]:
                 raise InputError(f"{name}: {layer[name]!r} holds a control character; in JSON, double each backslash")
             layer[name] = (folder / os.path.expanduser(layer[name])).absolute()  # noqa: PTH111
     if isinstance(layer.get("prompt_path"), Path) and "prompt" not in layer:
-        layer["prompt"] = prompt_in(layer["prompt_path"])
+        layer["prompt"] = read_prompt_file(layer["prompt_path"])
     if isinstance(path := layer.get("negative_prompt_file"), Path):
         del layer["negative_prompt_file"]
         # Upstream's defaults name upstream's negative prompt file. If that was not copied with them, use ours.
         if path.name == NEGATIVE_PROMPT_FILE.name and not path.exists():
             path = NEGATIVE_PROMPT_FILE
-        layer.setdefault("negative_prompt", negative_prompt_in(path))
+        layer.setdefault("negative_prompt", read_negative_prompt_file(path))
     return layer
 
 

@@ -127,12 +127,12 @@ def mode_of(fields: Mapping[str, Any]) -> Any:
     return f"{source}2video"
 
 
-def prompt_in(path: Path) -> str:
+def read_prompt_file(path: Path) -> str:
     """Read a prompt from a text file."""
     return read_text(path.expanduser(), MAX_JSON_CHARACTERS).strip()
 
 
-def negative_prompt_in(path: Path) -> str:
+def read_negative_prompt_file(path: Path) -> str:
     """Read a negative prompt from a text file, or from a JSON file, which is serialised again as one line."""
     return json.dumps(parse(read_text(path), str(path))) if path.suffix.lower() == ".json" else read_text(path).strip()
 
@@ -146,7 +146,7 @@ def mode_defaults(mode: Mode) -> dict[str, Any]:
         return clip | {
             "num_steps": 35,
             "guidance": 6.0,
-            "negative_prompt": negative_prompt_in(NEGATIVE_PROMPT_FILE),
+            "negative_prompt": read_negative_prompt_file(NEGATIVE_PROMPT_FILE),
             "condition_frame_indexes_vision": {"text2video": (), "video2video": (0, 1)}.get(mode, (0,)),
             "enable_sound": mode == "audio_image2video",
         }
@@ -221,7 +221,7 @@ class Sample(BaseModel):
             return given
         fields = {name: value for name, value in given.items() if value is not None}
         if "prompt" not in fields and isinstance(fields.get("prompt_path"), str | os.PathLike):
-            fields["prompt"] = prompt_in(Path(fields["prompt_path"]))
+            fields["prompt"] = read_prompt_file(Path(fields["prompt_path"]))
         fields["model_mode"] = mode_of(fields)
         if fields["model_mode"] not in get_args(Mode):
             raise ValueError(

@@ -19,18 +19,18 @@ _BLOCK = 1 << 21
 
 
 @cache
-def _pays() -> bool:
-    """Return whether `in_blocks` beats the fused kernel on this CPU. With AMX, that kernel calls oneDNN itself."""
+def _is_faster() -> bool:
+    """Return whether `blockwise_attention` beats the fused kernel here. With AMX, that one calls oneDNN itself."""
     features = cpu_features()
     return has_bfloat16_instructions() and bool(features.get("avx512_bf16")) and not features.get("amx_bf16")
 
 
-def in_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def blockwise_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Compute attention a block of queries at a time, or call the fused kernel where that is faster.
 
     The precision is that of the fused kernel: float32 scores and softmax, then bfloat16 weights summed in float32.
     """
-    if q.shape[1] * k.shape[1] < MIN_SCORES or not (applies(q, k) and _pays()):
+    if q.shape[1] * k.shape[1] < MIN_SCORES or not (applies(q, k) and _is_faster()):
         return attention(q, k, v)
     out, rows = q.new_empty(q.shape), min(max(_BLOCK // k.shape[1], 128), 512)
     # Query heads that share a KV head are treated as one head with more tokens.
@@ -44,9 +44,9 @@ def in_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def with_faster_attention(forward: Forward) -> Forward:
-    """Wrap `forward` so that every branch uses `in_blocks` as its attention kernel."""
+    """Wrap `forward` so that every branch uses `blockwise_attention` as its attention kernel."""
 
     def call(tokens: Tensor, branches: Sequence[Branch]) -> Tensor:
-        return forward(tokens, [replace(branch, kernel=in_blocks) for branch in branches])
+        return forward(tokens, [replace(branch, kernel=blockwise_attention) for branch in branches])
 
     return call

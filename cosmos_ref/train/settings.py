@@ -20,19 +20,21 @@ class TrainSettings(BaseModel):
     config_file: Path | None = Field(default=None, description="as for infer")
 
     steps: PositiveInt = Field(default=100, description="the length of the learning rate's schedule")
-    learning_rate: PositiveFloat = Field(default=1e-3, description="AdamW's, at its peak")
+    learning_rate: PositiveFloat = Field(default=1e-3, description="AdamW's peak learning rate")
     muon_rate: float = Field(default=0.0, ge=0, description="above 0, Muon trains the generation tower's matrices")
     warmup_steps: NonNegativeInt = 20
     weight_decay: float = Field(default=0.0, ge=0, le=1)
     max_grad_norm: PositiveFloat = 1.0
-    ema_decay: float = Field(default=0.998, ge=0, lt=1, description="it is less in the first steps")
+    ema_decay: float = Field(default=0.998, ge=0, lt=1, description="the EMA's decay; the first steps use less")
 
-    seed: int = Field(default=0, ge=0, lt=2**32, description="of the scenes, the prompts and the noise")
+    seed: int = Field(default=0, ge=0, lt=2**32, description="seeds the scenes, the prompts and the noise")
     batch_size: PositiveInt = Field(default=1, description="multiplies the 36 examples and 3 dialogues of a rank")
-    image_share: float = Field(default=0.5, ge=0, le=1, description="this first part of the steps is mostly images")
+    image_share: float = Field(default=0.5, ge=0, le=1, description="the share of early steps that is mostly images")
     scenes: int = Field(default=8192, ge=1, description="about how many different clips there are")
 
-    dtype: Literal["bfloat16", "float32"] = Field(default="bfloat16", description="to compute in; weights stay float32")
+    dtype: Literal["bfloat16", "float32"] = Field(
+        default="bfloat16", description="the compute dtype; weights stay float32"
+    )
     numerics: Literal["native", "portable"] = Field(default="native", description="as for infer")
     device: str = Field(default="auto", description="cpu or cuda; auto takes CUDA if there is one")
     dp_shard_size: NonNegativeInt = Field(default=0, description="0 takes the ranks that the replicas leave")

@@ -7,11 +7,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..rerun.probe import Result
-from .cases import Case, Comparison, Finding, State, judge
+from ..rerun.probe import ProbeResult
+from .cases import Case, Comparison, Finding, State, compare_results
 from .markdown import code, render
 from .reach import Side, measure_reach
-from .runs import CannotCompare, Run, Runner
+from .runs import CannotCompare, RevisionRunner, Run
 from .trees import changed_files, commit_of, git, listed, worktrees
 
 __all__ = ["CannotCompare", "Comparison", "compare", "render"]
@@ -25,7 +25,7 @@ def _link_in_checkout(checkout: Path, path: str) -> str:
     return absolute.relative_to(checkout).as_posix()
 
 
-def _is_portable(result: Result) -> bool:
+def _is_portable(result: ProbeResult) -> bool:
     return any(record.portable is not None for record in result.records.values())
 
 
@@ -40,7 +40,7 @@ def _findings(base: Run, again: Run, head: Run) -> dict[str, Finding]:
         findings[name] = Finding(State.FAILS_ALIKE if is_alike else State.BROKEN, None, None, [why])
     for test in {**head.results, **base.results}:
         if not any(test.startswith((f"{name}::", f"{name}/")) for name in broken):
-            findings[test] = judge(*(run.results.get(test) for run in (base, again, head)))
+            findings[test] = compare_results(*(run.results.get(test) for run in (base, again, head)))
     return findings
 
 
@@ -98,7 +98,7 @@ def compare(
         changed = changed_files(base_tree, head_tree)
         start = Path.cwd().resolve().relative_to(checkout)
         trees = base_tree, head_tree
-        runner = Runner(checkout, start, trees, list(arguments), shared, all_tests, use_cache, progress)
+        runner = RevisionRunner(checkout, start, trees, list(arguments), shared, all_tests, use_cache, progress)
         first, again, head = runner.both_sides()
         cases = {test: Case(test, finding) for test, finding in _findings(first, again, head).items()}
         # Base alone decides which tests also run natively, so that its cached runs serve every head.
@@ -109,7 +109,7 @@ def compare(
             native_runs = runner.both_sides(portable, native=True)
             for test in portable:
                 if test in cases and test in head.results:
-                    cases[test].native = judge(*(run.results.get(test) for run in native_runs))
+                    cases[test].native = compare_results(*(run.results.get(test) for run in native_runs))
             native_base, _, native_head = native_runs
             native_tests = {case.test for case in cases.values() if case.native and case.native.was_compared}
             compared.append((native_base, native_head, native_tests))

@@ -9,7 +9,7 @@ from ..environment import differences
 from ..golden.record import Record
 from ..golden.store import in_any_environment
 from ..golden.verdict import changes, media_changes
-from ..rerun.probe import Result
+from ..rerun.probe import ProbeResult
 from ..residency.report import BUDGET
 from .reach import Reach
 
@@ -35,7 +35,7 @@ class State(StrEnum):
 
 REGRESSIONS = (State.FAILS, State.FAILS_OTHERWISE, State.CHANGED)
 UNDECIDED = (State.NOT_REPEATABLE, State.LESS, State.BROKEN)
-HELD = (State.IDENTICAL, State.MORE)
+UNCHANGED = (State.IDENTICAL, State.MORE)
 
 
 @dataclass
@@ -43,18 +43,18 @@ class Finding:
     """The result of comparing one test under one arithmetic."""
 
     state: State
-    base: Result | None
-    head: Result | None
+    base: ProbeResult | None
+    head: ProbeResult | None
     details: list[str] = field(default_factory=list)
     """Lines that explain the state. If the outputs held, they name what only head checks."""
 
     @property
     def was_compared(self) -> bool:
         """Whether the two sides were compared, so that a bug in the lines that the test ran could have shown."""
-        return self.state in (*HELD, State.CHANGED, State.FAILS)
+        return self.state in (*UNCHANGED, State.CHANGED, State.FAILS)
 
 
-def _records(result: Result | None) -> dict[str, Record]:
+def _records(result: ProbeResult | None) -> dict[str, Record]:
     """Return a result's records by the name of their golden.
 
     The environment is dropped from a native golden's name, because one side may have changed a flag.
@@ -70,29 +70,29 @@ def _outputs(record: Record) -> dict[str, str]:
     return {name: md5 for name, md5 in record.outputs.items() if not (record.memory and name in BUDGET)}
 
 
-def md5(result: Result | None) -> str:
+def md5(result: ProbeResult | None) -> str:
     """Return the digest of the case's only output, a digest over all of several, or "" if it has none."""
     every = [value for _, record in sorted(_records(result).items()) for _, value in sorted(_outputs(record).items())]
     return digest(every) if len(every) > 1 else "".join(every)
 
 
-def memory(result: Result | None) -> dict[str, int]:
+def memory(result: ProbeResult | None) -> dict[str, int]:
     """Return the bytes by module that the test gave to `golden.memory`."""
     return {name: count for record in _records(result).values() for name, count in record.memory.items()}
 
 
-def keys(result: Result | None) -> dict[str, str]:
+def keys(result: ProbeResult | None) -> dict[str, str]:
     """Return the dtype and shape of each state-dict key that the test reported."""
     return {name: entry for record in _records(result).values() for name, entry in record.keys.items()}
 
 
-def gist(result: Result) -> tuple[object, ...]:
+def comparable_parts(result: ProbeResult) -> tuple[object, ...]:
     """Return the parts of a result that must be equal for two runs to count as the same."""
     records = {name: (record.results, record.memory, record.media) for name, record in _records(result).items()}
     return result.outcome, result.message, records
 
 
-def _explain(base: Result, head: Result) -> list[str]:
+def _explain(base: ProbeResult, head: ProbeResult) -> list[str]:
     then, now = _records(base), _records(head)
     lines = [f"{result.outcome}: {result.message}" for result in (base, head) if result.message]
     for name in (name for name in now if name in then):
@@ -118,7 +118,7 @@ def _has_changed(then: Record, now: Record) -> bool:
     return bool(media_changes(then, replace(now, media=shared_media)))
 
 
-def _checked_only_by(ours: Result, theirs: Result) -> dict[str, list[str]]:
+def _checked_only_by(ours: ProbeResult, theirs: ProbeResult) -> dict[str, list[str]]:
     """Return, by kind, the names of what only `ours` checks."""
     own, other = _records(ours), _records(theirs)
     shared = [(record, other[name]) for name, record in own.items() if name in other]
@@ -138,7 +138,7 @@ def _notes(side: str, beyond: dict[str, list[str]]) -> list[str]:
     ]
 
 
-def _compare(base: Result, head: Result) -> Finding:
+def _compare(base: ProbeResult, head: ProbeResult) -> Finding:
     then, now = _records(base), _records(head)
     if any(_has_changed(record, now[name]) for name, record in then.items() if name in now):
         return Finding(State.CHANGED, base, head, _explain(base, head))
@@ -154,7 +154,7 @@ def _compare(base: Result, head: Result) -> Finding:
     return Finding(state, base, head, _notes("head", gained))
 
 
-def judge(base: Result | None, again: Result | None, head: Result | None) -> Finding:
+def compare_results(base: ProbeResult | None, again: ProbeResult | None, head: ProbeResult | None) -> Finding:
     """Decide the state of one test. `again` is base's second run, and None means that a run lacks the test."""
 
     def found(state: State, *details: str) -> Finding:
@@ -176,7 +176,7 @@ def judge(base: Result | None, again: Result | None, head: Result | None) -> Fin
         if base.outcome == "skipped":
             return found(State.SKIPPED, f"on base: {base.message}")
         return found(State.SKIPPED, f"on head: {head.message}")
-    if again is None or gist(again) != gist(base):
+    if again is None or comparable_parts(again) != comparable_parts(base):
         return found(State.NOT_REPEATABLE, *(_explain(base, again) if again else ["it was not collected again"]))
     if base.outcome == head.outcome == "failed" and base.message != head.message:
         return found(State.FAILS_OTHERWISE, f"base: {base.message}", f"head: {head.message}")
@@ -233,6 +233,6 @@ class Comparison:
             case.written.state is State.PASSES and memory(case.written.base) and memory(case.written.head)
             for case in self.cases
         )
-        held = compared_memory_only or not states.isdisjoint(HELD)
+        held = compared_memory_only or not states.isdisjoint(UNCHANGED)
         is_unproven = self.reach.shares_a_stale_build or (self.require_coverage and not self.reach.is_complete)
         return 0 if held and states.isdisjoint(UNDECIDED) and not is_unproven else 125

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from .._internal.names import by_module
 from ..golden.call_trace import ranges
 from ..residency.report import size
-from .cases import HELD, REGRESSIONS, UNDECIDED, Case, Comparison, Finding, State, keys, md5, memory
+from .cases import REGRESSIONS, UNCHANGED, UNDECIDED, Case, Comparison, Finding, State, keys, md5, memory
 from .reach import Reach
 
 MAX_NAMES, MAX_DETAILS, MAX_LINES, MAX_WIDTH = 8, 20, 16, 200
@@ -188,7 +188,7 @@ def _uncovered(comparison: Comparison) -> Iterator[str]:
                 why = finding.details[0].partition("\n")[0][:MAX_WIDTH] if finding.details else ""
                 shown = why and finding.state in (State.SKIPPED, State.FIXED)
                 yield arithmetic + finding.state + (f" ({code(why)})" if shown else "")
-            elif finding.state in (*HELD, State.PASSES):
+            elif finding.state in (*UNCHANGED, State.PASSES):
                 yield from (arithmetic + code(note) for note in finding.details)
         if not (memory(case.written.base) and memory(case.written.head)) and case.written.state is State.IDENTICAL:
             yield "memory, which these do not state on both sides"
@@ -212,12 +212,15 @@ def render(comparison: Comparison) -> str:
         f"Base is {comparison.base}. Head is {comparison.head}. Both ran on one machine, each with its own code.",
         f"Base repeats itself in {ran - unrepeatable} of {ran} cases{from_cache}.",
     ]
-    for title, column in (("Result", [x.written for x in cases]), ("Native", [x.native for x in cases if x.native])):
+    for title, column in (
+        ("ProbeResult", [x.written for x in cases]),
+        ("Native", [x.native for x in cases if x.native]),
+    ):
         if counts := Counter(finding.state for finding in column):
             summary.append(f"{title}: {', '.join(f'{counts[state]} {state}' for state in order if counts[state])}.")
     if moved := Counter("more" if case.growth > 0 else "less" for case in cases if case.growth):
         summary.append(f"Memory: {', '.join(f'{word} in {count}' for word, count in moved.items())}.")
-    heads = ("Case", "Result", "Native", "Memory", "Keys", "Seconds")
+    heads = ("Case", "ProbeResult", "Native", "Memory", "Keys", "Seconds")
     table = [_table(heads, map(_row, cases))] if findings else []
     parts = [
         f"## regress compare: {_HEADLINES[comparison.status]}{_coverage_headline(comparison.reach)}",

@@ -21,9 +21,9 @@ from .._internal.files import files_under, stamp, write_atomically
 from ..digest import digest
 from ..golden.record import DamagedGolden
 from ..rerun.launch import run_pytest
-from ..rerun.probe import Probe, Result, read_results
+from ..rerun.probe import Probe, ProbeResult, read_results
 from . import imports, reach
-from .cases import gist
+from .cases import comparable_parts
 from .driver import CASE_VARIABLE
 from .trees import Tree, git, variables
 
@@ -42,7 +42,7 @@ class CannotCompare(Exception):
 class Run:
     """The results of one pytest process of one side."""
 
-    results: dict[str, Result]
+    results: dict[str, ProbeResult]
     """Node id -> result. A selected test that the process never reached is listed as skipped."""
     broken: dict[str, str]
     """The files that could not be collected, and why."""
@@ -54,7 +54,8 @@ class Run:
     def is_matched_by(self, other: "Run") -> bool:
         """Whether `other` has each of this run's results."""
         return self.broken == other.broken and all(
-            test in other.results and gist(result) == gist(other.results[test]) for test, result in self.results.items()
+            test in other.results and comparable_parts(result) == comparable_parts(other.results[test])
+            for test, result in self.results.items()
         )
 
     @property
@@ -65,7 +66,7 @@ class Run:
 
 
 @dataclass
-class Runner:
+class RevisionRunner:
     """Starts the pytest runs of one comparison."""
 
     checkout: Path
@@ -223,9 +224,9 @@ class Runner:
             if test in reported:
                 results[test] = reported.pop(test)
             elif ended:
-                results[test] = Result("skipped", message="the process had ended")
+                results[test] = ProbeResult("skipped", message="the process had ended")
             else:
-                results[test] = Result("failed", message=f"the process ended with status {facts['status']}")
+                results[test] = ProbeResult("failed", message=f"the process ended with status {facts['status']}")
                 ended = True
         # What remains in `reported` are collectors, such as files, that failed or were skipped.
         broken = {name: result.message for name, result in reported.items() if result.outcome == "failed"}

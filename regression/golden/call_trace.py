@@ -132,7 +132,7 @@ def encode(calls: Calls) -> tuple[list[str], dict[str, str]]:
     return _name_lines(names), lines
 
 
-def decode(record: Record) -> Calls:
+def read_calls(record: Record) -> Calls:
     """Return the calls that `encode` stored in a record, or none if they are damaged. The digests still decide."""
     lines = [line.partition(": ") for line in record.modules]
     names = [unquote(f"{parent}.{x}" if parent else x) for parent, _, children in lines for x in children.split()]
@@ -215,7 +215,7 @@ def _no_longer_called(then: list[Call], now: list[Call]) -> list[str]:
 
 def blame(golden: Record, record: Record, stage: str = END) -> list[str]:
     """Return lines that name the module where the run first went wrong. `stage` is the first stage that differs."""
-    then, now, stages = decode(golden), decode(record), [*record.stages, END]
+    then, now, stages = read_calls(golden), read_calls(record), [*record.stages, END]
     if not (then and now) or stage not in stages:
         return []
     inside, lines = _culprit(then.get(stage, []), now.get(stage, []))

@@ -185,14 +185,14 @@ def find(source: Path) -> Iterator[Found]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the command-line arguments whose values `gather` takes."""
+    """Add the command-line arguments whose values `find_all` takes."""
     where = "a folder or zip file from CI; default: .regress/pending"
     parser.add_argument("sources", nargs="*", type=Path, metavar="SOURCE", help=where)
     parser.add_argument("-k", "--only", default="", metavar="TEXT", help="only the tests whose name holds this")
     parser.add_argument("--root", type=Path, help="pytest's root directory; default: found from the current one")
 
 
-def gather(root: Path, sources: list[Path], only: str = "") -> list[Found]:
+def find_all(root: Path, sources: list[Path], only: str = "") -> list[Found]:
     """Return the pending goldens in `sources` whose test name contains `only`.
 
     With no `sources`, search this checkout's own `.regress/pending`.

@@ -39,7 +39,7 @@ def _line(what: str, name: str, then: dict[str, str], now: dict[str, str]) -> st
     return f"{what} {name!r}: {then.get(name, 'absent')} -> {now.get(name, 'absent')}"
 
 
-def origin(then: Record, now: Record) -> list[str]:
+def first_difference(then: Record, now: Record) -> list[str]:
     """Return lines that name the first stage, step and module that differ."""
     if stages := _changed(then.stages, now.stages):
         first = stages[0]
@@ -73,7 +73,7 @@ def changes(then: Record, now: Record) -> list[str]:
     """Return lines for all that differs: the seed, inputs, first stage and module, outputs, media and memory."""
     lines = [f"seed: {then.seed} -> {now.seed}"] if then.seed != now.seed else []
     lines += [_line("input", name, then.inputs, now.inputs) for name in _changed(then.inputs, now.inputs)]
-    lines += origin(then, now)
+    lines += first_difference(then, now)
     for name in _changed(then.outputs, now.outputs):
         lines.append(_line("output", name, then.outputs, now.outputs))
         was, is_now = then.previews.get(name), now.previews.get(name)

@@ -19,7 +19,7 @@ from .upstream import DEBUG_FILE, INTEGER_OUTPUTS, LOCATION_FIELDS, SampleRecord
 MAX_LEFT_OUT = 5
 
 
-class State(StrEnum):
+class FileState(StrEnum):
     IDENTICAL = "identical"
     CLOSE = "close"
     DIFFERS = "DIFFERS"
@@ -31,7 +31,7 @@ class Line:
     """One line of a diff: the result of comparing one file, value or digest."""
 
     name: str
-    state: State
+    state: FileState
     detail: str = ""
     values: tuple[Any, Any] | None = None
 
@@ -98,17 +98,17 @@ class FolderDiff:
             self._compare_record(prefix)
         for side, folder in zip(self.sides, (self.a, self.b), strict=True):
             for name in folder.absent:
-                self.lines.append(Line(name, State.DIFFERS, f"in the record of {side}, but not there"))
+                self.lines.append(Line(name, FileState.DIFFERS, f"in the record of {side}, but not there"))
         self.lines.sort(key=lambda line: line.name)
 
     @property
     def ok(self) -> bool:
         """Whether something was compared and nothing differs."""
         states = {line.state for line in self.lines}
-        return State.DIFFERS not in states and bool(states - {State.NOT_COMPARED})
+        return FileState.DIFFERS not in states and bool(states - {FileState.NOT_COMPARED})
 
     def __str__(self) -> str:
-        counts = {x: sum(line.state == x for line in self.lines) for x in State}
+        counts = {x: sum(line.state == x for line in self.lines) for x in FileState}
         total = ", ".join(f"{count} {state.lower()}" for state, count in counts.items() if count)
         reasons = [] if self.ok else [f"possible cause: {reason}" for reason in self.reasons]
         lines = [*map(str, self.lines), *reasons, f"{'ok' if self.ok else 'FAILED'}: {total or 'nothing was compared'}"]
@@ -135,15 +135,15 @@ class FolderDiff:
                 continue
             pair = a.values[name], b.values[name]
             if _same(*pair):
-                self.lines.append(Line(name, State.IDENTICAL, identical_detail))
+                self.lines.append(Line(name, FileState.IDENTICAL, identical_detail))
             else:
                 found = measure(*pair)
                 close = self._is_close(*pair, found.psnr, a.is_signal and b.is_signal)
-                self.lines.append(Line(name, State.CLOSE if close else State.DIFFERS, found.summary, pair))
+                self.lines.append(Line(name, FileState.CLOSE if close else FileState.DIFFERS, found.summary, pair))
 
     def _add_one_sided(self, name: str, in_a: bool, optional: bool = False) -> None:
         side = self.sides[0] if in_a else self.sides[1]
-        self.lines.append(Line(name, State.NOT_COMPARED if optional else State.DIFFERS, f"only in {side}"))
+        self.lines.append(Line(name, FileState.NOT_COMPARED if optional else FileState.DIFFERS, f"only in {side}"))
 
     def _compare_file(self, name: str) -> None:
         a, b = self.a, self.b
@@ -153,15 +153,15 @@ class FolderDiff:
             self._add_one_sided(name, name in a.files, optional=is_debug)
             return
         if file_md5(a.files[name]) == file_md5(b.files[name]):
-            self.lines.append(Line(name, State.IDENTICAL))
+            self.lines.append(Line(name, FileState.IDENTICAL))
             return
         one, other = decode(a.files[name], name), decode(b.files[name], name)
         for part, how in lossy.moved(one.properties, other.properties).items():
-            self.lines.append(Line(part, State.DIFFERS, how))
-        is_vouched_for = is_lossy(name) and a.is_vouched_for(name) and b.is_vouched_for(name)
-        if is_vouched_for and records[0].md5 == records[1].md5 and _within_encoder_noise(one, other, records):
+            self.lines.append(Line(part, FileState.DIFFERS, how))
+        matches_its_record = is_lossy(name) and a.matches_its_record(name) and b.matches_its_record(name)
+        if matches_its_record and records[0].md5 == records[1].md5 and _within_encoder_noise(one, other, records):
             detail = "identical before encoding, and within an encoder's noise after it"
-            self.lines.append(Line(name, State.CLOSE, detail))
+            self.lines.append(Line(name, FileState.CLOSE, detail))
         else:
             # A record without digests is upstream's, and upstream keeps other tensors in its debug file.
             optional = is_debug and not all(record.md5 for record in records)
@@ -174,7 +174,7 @@ class FolderDiff:
             return
         if not one.status == other.status == "success":
             outcomes = " -> ".join(f"{record.status} {record.message}".strip() for record in (one, other))
-            state = State.NOT_COMPARED if one.status == other.status == "skip" else State.DIFFERS
+            state = FileState.NOT_COMPARED if one.status == other.status == "skip" else FileState.DIFFERS
             self.lines.append(Line(f"{name}: status", state, outcomes))
         first, second = ({f"{name}: {key}": value for key, value in x.content.items()} for x in (one, other))
         self._compare_values(Decoded(first), Decoded(second))
@@ -194,8 +194,8 @@ class FolderDiff:
         for key in a | b:
             name, detail = f"{record}: md5 of {key}", f"{a.get(key, 'absent')} -> {b.get(key, 'absent')}"
             if a.get(key) == b.get(key):
-                self.lines.append(Line(name, State.IDENTICAL, a[key]))
+                self.lines.append(Line(name, FileState.IDENTICAL, a[key]))
             elif values_decide and key in a and key in b and key not in INTEGER_OUTPUTS:
-                self.lines.append(Line(name, State.NOT_COMPARED, detail))
+                self.lines.append(Line(name, FileState.NOT_COMPARED, detail))
             else:
-                self.lines.append(Line(name, State.DIFFERS, detail))
+                self.lines.append(Line(name, FileState.DIFFERS, detail))

@@ -56,7 +56,7 @@ class Folder:
         """Return the record that lies in the same folder as this file, if there is one."""
         return self.records.get(name[: name.rfind("/") + 1])
 
-    def is_vouched_for(self, name: str) -> bool:
+    def matches_its_record(self, name: str) -> bool:
         """Whether the file's record has digests from before encoding, and the file is still as it was written."""
         record = self.record_of(name)
         return bool(record and record.md5 and record.file_md5.get(self.files[name].name) == file_md5(self.files[name]))

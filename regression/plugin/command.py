@@ -28,7 +28,7 @@ def is_config(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Case:
+class CommandCase:
     """One `[cases.NAME]` table of a `regress.toml`."""
 
     command: list[str]
@@ -42,7 +42,7 @@ class Case:
     timeout: int | float = 3600
 
     @classmethod
-    def parse(cls, name: str, given: Any) -> "Case":
+    def parse(cls, name: str, given: Any) -> "CommandCase":
         """Build a case from its TOML table, or raise a `ValueError` that says what is wrong with it."""
         known = {declared.name: declared for declared in fields(cls)}
         if not isinstance(given, dict) or "command" not in given:
@@ -115,7 +115,7 @@ class Case:
         for name, path in folder.files.items():
             decoded, own_record = decode(path, name), folder.record_of(name)
             golden.describe_media(decoded.properties)
-            if own_record and is_lossy(name) and not self.native and folder.is_vouched_for(name):
+            if own_record and is_lossy(name) and not self.native and folder.matches_its_record(name):
                 golden.show(decoded.values)  # Encoders vary by build, and the record's md5 covers their input.
                 golden.describe_media(lossy.outlines(decoded, own_record.is_high_quality))
             else:
@@ -132,14 +132,14 @@ def _input_md5s(path: Path) -> Any:
     return file_md5(path)
 
 
-def read_cases(path: Path) -> dict[str, Case]:
+def read_cases(path: Path) -> dict[str, CommandCase]:
     config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     if (version := config.pop("format", FORMAT)) != FORMAT:
         raise ValueError(f"it has format {version!r}, and this release reads {FORMAT}")
     cases = config.pop("cases", None)
     if config or not (cases and isinstance(cases, dict)):
         raise ValueError("it must hold one or more [cases.NAME] tables, and nothing else")
-    return {name: Case.parse(name, given) for name, given in cases.items()}
+    return {name: CommandCase.parse(name, given) for name, given in cases.items()}
 
 
 class CommandFile(ModuleWithoutPython):
@@ -151,7 +151,7 @@ class CommandFile(ModuleWithoutPython):
         except ValueError as error:
             raise self.CollectError(f"{self.path}: {error}") from None
 
-        def test_of(case: Case) -> Any:
+        def test_of(case: CommandCase) -> Any:
             return lambda golden: case.check(golden, self.path.parent)
 
         return [pytest.Function.from_parent(self, name=name, callobj=test_of(case)) for name, case in cases.items()]

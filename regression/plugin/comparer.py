@@ -127,7 +127,7 @@ class Comparer:
             entry.status, entry.reason = pending.Status.REJECTED, found
         try:
             pending.save_pending(self._root, entry, outputs)
-            self.notes.pending_paths.append(entry.golden)
+            self.notes.pending_goldens.append(entry.golden)
         except OSError as error:
             problem += f"\n  no pending golden could be written: {error}"
         self.fail(path, problem)

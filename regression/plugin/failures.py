@@ -27,7 +27,7 @@ class Failures:
         self._stale += notes.is_stale
         self._written += notes.written
         if report.failed:
-            for golden in notes.pending_paths:
+            for golden in notes.pending_goldens:
                 self._pending_files.append((report, pending.path_of(self._config.rootpath, golden)))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import pytest
 
 from ..digest import dtype_name, is_module, is_tensor
-from ..environment import Environment, environment, identity
+from ..environment import Environment, environment, environment_id
 from ..golden import store
 from ..golden.record import digests, named_outputs
 from ..rerun.probe import Probe
@@ -125,7 +125,7 @@ class Golden:
     def _claim_path(self, index: int | str, exact: Environment | None) -> Path:
         """Return the file of this golden, which a test may use only once."""
         __tracebackhide__ = True
-        path = store.path_of(self._item, store.suffix_of(index, identity(exact) if exact else ""))
+        path = store.path_of(self._item, store.suffix_of(index, environment_id(exact) if exact else ""))
         if path.name.casefold() in self._compared:
             self.comparer.fail(path, "this test has already used that name")
         self._compared[path.name.casefold()] = path

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ..environment import Environment, differences, identity, matches
+from ..environment import Environment, differences, environment_id, matches
 from ..golden import store
 from ..golden.record import DamagedGolden
 from ..golden.verdict import Kind, Verdict
@@ -37,7 +37,7 @@ def not_run(path: Path, environment: Environment) -> str:
     """Return the reason to skip a test whose native golden is missing in an environment that is not pinned."""
     lines = _differences_from_nearest(path, environment)
     detail = f" ({'; '.join(lines)})" if lines else ""
-    return f"{NOT_RUN}{detail}; to require and record one, add id={identity(environment)} to golden_pinned"
+    return f"{NOT_RUN}{detail}; to require and record one, add id={environment_id(environment)} to golden_pinned"
 
 
 def missing(path: Path, environment: Environment) -> Verdict:

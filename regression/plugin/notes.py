@@ -10,7 +10,7 @@ _ATTRIBUTE = "golden_notes"
 @dataclass
 class Notes:
     uses_golden: bool = True
-    pending_paths: list[str] = field(default_factory=list)
+    pending_goldens: list[str] = field(default_factory=list)
     """The paths of the goldens for which the test wrote a pending golden."""
     written: int = 0
     """How many golden files the test wrote."""

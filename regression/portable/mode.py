@@ -15,7 +15,7 @@ from .._internal import torch_compat
 from .._internal.torch_compat import OpOverload, decomposition_table, fake_mode, schema_of, tree_leaves
 from . import UnsupportedOp, dispatch
 from .ops import attention, collectives, convolution, fourier, norms, random, resampling, solving  # noqa: F401
-from .rules import EXACT, RULES, Rule
+from .rules import EXACT, RULES, OpRule
 from .scratch import cache_scope
 
 aten = torch.ops.aten
@@ -102,7 +102,7 @@ def _is_inexact(value: Any) -> bool:
     return isinstance(value, float | complex)
 
 
-def _from_rule(op: OpOverload, rule: Rule) -> Handler:
+def _from_rule(op: OpOverload, rule: OpRule) -> Handler:
     """Return a handler that runs `rule`, except on meta tensors and on calls that `rule.floats_only` exempts."""
     function = _under_mode(rule.function) if rule.composite else rule.function
 

@@ -14,7 +14,7 @@ BLOCK = 1 << 17
 
 
 @dataclass(frozen=True)
-class Rule:
+class OpRule:
     """The portable form of an ATen op, and how the dispatch mode should call it."""
 
     function: Callable[..., Any]
@@ -25,14 +25,14 @@ class Rule:
     """If true, a call that involves no floating-point value goes to the stock kernel."""
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, OpRule] = {}
 
 
 def rule(*names: str, composite: bool = False, floats_only: bool = False) -> Callable[[Function], Function]:
     """Register the decorated function as the rule for these ATen ops, and so for their in-place and `out=` forms."""
 
     def decorate(function: Function) -> Function:
-        RULES.update(dict.fromkeys(names, Rule(function, composite, floats_only)))
+        RULES.update(dict.fromkeys(names, OpRule(function, composite, floats_only)))
         return function
 
     return decorate

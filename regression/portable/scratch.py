@@ -38,7 +38,7 @@ def cache_scope() -> Iterator[None]:
         _cache.__init__()  # type: ignore[misc]
 
 
-def kept_bytes() -> int:
+def cached_bytes() -> int:
     """Return how many bytes of `BUDGET` this thread's cached weights use."""
     return _cache.spent
 
@@ -51,7 +51,7 @@ def _comparable(x: Tensor) -> Tensor:
     return x
 
 
-def remembered(owner: Tensor, purpose: Hashable, make: Callable[[], Sliced]) -> Sliced | None:
+def cached_quantization(owner: Tensor, purpose: Hashable, make: Callable[[], Sliced]) -> Sliced | None:
     """Return the cached result of `make()`, or None, without calling `make`, if `owner` is not one to cache.
 
     `make()` must depend only on `owner` and `purpose`. Only small parameters are cached, within `BUDGET`.

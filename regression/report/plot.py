@@ -61,7 +61,7 @@ def plot(then: Record, now: Record) -> Plot:
     for name, md5 in now.outputs.items():
         error = _error(then.sketches.get(name), now.sketches.get(name), sketched=True)
         bars.append(Bar(f"output {name}", then.outputs.get(name) == md5, error))
-    before, after = (call_trace.decode(record).get(stage, []) for record in (then, now))
+    before, after = (call_trace.read_calls(record).get(stage, []) for record in (then, now))
     changed = dict(call_trace.differing(before, after))
     cells = [(call.module, i in changed) for i, call in enumerate(after)] if before else []
     return Plot(bars, next((bar for bar in bars if not bar.same), None), cells)

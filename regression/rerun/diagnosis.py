@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..golden.record import Record
-from ..golden.verdict import changes, origin
+from ..golden.verdict import changes, first_difference
 from .probe import Variant
 
 _CONTROLLED = Variant(global_seed=1, deterministic=True, fill_memory=True)
@@ -63,7 +63,7 @@ def causes(records: Mapping[str, Record | None]) -> list[str]:
             return []
         lines = [f"cause: {cause}"]
         if one and other:
-            lines += [f"  {line}" for line in origin(one, other)]
+            lines += [f"  {line}" for line in first_difference(one, other)]
         return lines
 
     if not any(records.values()):

@@ -55,7 +55,7 @@ class Variant:
 
 
 @dataclass
-class Result:
+class ProbeResult:
     """How one test ended in a probe's run."""
 
     outcome: Literal["passed", "failed", "skipped"] = "passed"
@@ -80,7 +80,7 @@ class Probe:
 
     def __post_init__(self) -> None:
         self.variant, self._variant_index = Variant(), 0
-        self._result, self._seeded = Result(), set[str]()
+        self._result, self._seeded = ProbeResult(), set[str]()
 
     @classmethod
     def from_environment(cls) -> "Probe | None":
@@ -127,7 +127,7 @@ class Probe:
         self._result.outcome, self._result.message = report.outcome, crash.message if crash else text
 
     def _write(self, test: str) -> None:
-        result, self._result = self._result, Result()
+        result, self._result = self._result, ProbeResult()
         records = {golden: record.dumps() for golden, record in result.records.items()}
         with Path(self.results).open("a", encoding="utf-8") as file:
             file.write(
@@ -135,7 +135,7 @@ class Probe:
             )
 
 
-def read_results(path: str | os.PathLike[str], variant: int = 0) -> dict[str, Result]:
+def read_results(path: str | os.PathLike[str], variant: int = 0) -> dict[str, ProbeResult]:
     """Return the results of one variant by node id. A test that did not finish has no entry."""
     if not Path(path).exists():
         return {}
@@ -145,5 +145,7 @@ def read_results(path: str | os.PathLike[str], variant: int = 0) -> dict[str, Re
         entry = json.loads(line)
         if entry.pop("variant") == variant:
             test, records = entry.pop("test"), entry.pop("records")
-            results[test] = Result(**entry, records={golden: Record.loads(text) for golden, text in records.items()})
+            results[test] = ProbeResult(
+                **entry, records={golden: Record.loads(text) for golden, text in records.items()}
+            )
     return results

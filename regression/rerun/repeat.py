@@ -18,7 +18,7 @@ from ..golden.store import is_native
 from ..golden.verdict import Kind, Verdict, changes, media_changes
 from . import diagnosis, kernels
 from .launch import run_pytest
-from .probe import Probe, Result, Variant, read_results
+from .probe import Probe, ProbeResult, Variant, read_results
 
 # The rerun, and the run with another seed. Both are untraced, which also shows that tracing did not change the result.
 _CHECKS = (Variant(traced=False), Variant(traced=False, seed_shift=1))
@@ -49,11 +49,11 @@ class Rejection:
 class _Run:
     """The results of one fresh process, for each variant by node id, and the end of its log."""
 
-    variants: list[dict[str, Result]]
+    variants: list[dict[str, ProbeResult]]
     log: str
 
     def record(self, variant: int, test: str, golden: str) -> Record | None:
-        return self.variants[variant].get(test, Result()).records.get(golden)
+        return self.variants[variant].get(test, ProbeResult()).records.get(golden)
 
     def repeats(self, test: str, golden: str, record: Record) -> bool:
         return (other := self.record(0, test, golden)) is not None and _agree(record, other)
@@ -91,7 +91,7 @@ class Repeater:
         if elsewhere and (other := elsewhere.record(0, test, golden)):
             details = tuple(self._why_not_portable(test, golden, record, other))
             return Rejection(Cause.NOT_PORTABLE, str(Verdict(Kind.NOT_PORTABLE, details)))
-        if elsewhere and elsewhere.variants[0].get(test, Result()).outcome != "skipped":
+        if elsewhere and elsewhere.variants[0].get(test, ProbeResult()).outcome != "skipped":
             message = f"the case did not finish with other kernels and another thread count:\n{elsewhere.log}"
             return Rejection(Cause.UNFINISHED, message)
         return self._check_seed(here, test, golden, record)

@@ -12,7 +12,7 @@ from torchvision.transforms import functional as TF
 
 from cosmos_ref import Sample
 from cosmos_ref.generate import conditioning, diffusion, fixed_step
-from cosmos_ref.generate.cache import DiffusionCache, indicator
+from cosmos_ref.generate.diffusion_cache import DiffusionCache, indicator
 from cosmos_ref.generate.packing import Item, positions_of
 from cosmos_ref.model.config import EDGE
 from cosmos_ref.samples.actions import DOMAINS

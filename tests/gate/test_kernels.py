@@ -41,7 +41,7 @@ def instructions(request, monkeypatch):
     """Each branch runs on any processor. Where it needs instructions, stand-ins compute what they would."""
     pytest.importorskip("numba", reason="NOT RUN: needs numba")
     monkeypatch.setattr(layers, "has_bfloat16_instructions", lambda: request.param != "absent")
-    monkeypatch.setattr(attention, "_pays", lambda: request.param != "absent")
+    monkeypatch.setattr(attention, "_is_faster", lambda: request.param != "absent")
     if request.param == "emulated":
         for owner, name in ((F, "linear"), (F, "conv2d"), (F, "conv3d"), (torch, "mm")):
             monkeypatch.setattr(owner, name, in_float32(getattr(owner, name)))
@@ -140,11 +140,11 @@ def test_attention_is_as_exact_as_the_fused_kernel(instructions, queries, keys):
     q, (k, v) = 4 * noise(queries, 6, 32).transpose(0, 1), noise(2, 2, keys, 32)  # Sharp, so that scores' bits count.
     exact, fused = attention.attention(q.double(), k.double(), v.double()), attention.attention(q, k, v)
     is_in_blocks = instructions != "absent" and keys > 30
-    assert torch.equal(ours := attention.in_blocks(q, k, v), fused) != is_in_blocks
+    assert torch.equal(ours := attention.blockwise_attention(q, k, v), fused) != is_in_blocks
     assert (ours - exact).norm() < 1.5 * (fused - exact).norm()
     if keys < 1000:
         with portable():
-            assert torch.equal(attention.in_blocks(q, k, v), attention.attention(q, k, v))
+            assert torch.equal(attention.blockwise_attention(q, k, v), attention.attention(q, k, v))
 
 
 def test_attention_from_one_token():
@@ -154,8 +154,10 @@ def test_attention_from_one_token():
 
 
 def test_the_engine_reaches_each_fast_layer(instructions, monkeypatch):
-    engine, lengths, in_blocks = engine_for([image()]), [], attention.in_blocks
-    monkeypatch.setattr(attention, "in_blocks", lambda q, k, v: lengths.append(k.shape[1]) or in_blocks(q, k, v))
+    engine, lengths, blockwise_attention = engine_for([image()]), [], attention.blockwise_attention
+    monkeypatch.setattr(
+        attention, "in_blocks", lambda q, k, v: lengths.append(k.shape[1]) or blockwise_attention(q, k, v)
+    )
     sample = image(num_steps=1, guidance=1, prompt="a red circle " * 100)
     assert relative_error(engine.run(sample).outputs["vision"], run(sample, dtype="float32")["vision"]) < 0.1
     assert 64 * min(lengths) > attention.MIN_SCORES

@@ -22,7 +22,7 @@ from cosmos_ref.samples.schema import Mode
 from regression.golden.pending import Pending
 from regression.golden.record import DamagedGolden, Record
 from regression.golden.verdict import Kind, judge
-from regression.plugin.command import Case
+from regression.plugin.command import CommandCase
 from tests import media
 from tests.support import ROOT
 
@@ -135,10 +135,12 @@ def test_a_damaged_golden_never_passes_another_result(text, field, value):
 
 
 @fuzz
-@given(st.sampled_from([*Pending.__dataclass_fields__, *Case.__dataclass_fields__]), VALUES)
+@given(st.sampled_from([*Pending.__dataclass_fields__, *CommandCase.__dataclass_fields__]), VALUES)
 def test_pending_goldens_and_command_cases(field, value):
     stored = {"format": 1, **asdict(Pending("a", "b", "c", "", GOLDEN, None)), field: value}
     with suppress(ValueError):
         assert isinstance(Pending.loads(json.dumps(stored).encode(), "a").golden, str)
     with suppress(ValueError):
-        assert all(isinstance(word, str) for word in Case.parse("a", {"command": ["{out}"], field: value}).command)
+        assert all(
+            isinstance(word, str) for word in CommandCase.parse("a", {"command": ["{out}"], field: value}).command
+        )

@@ -245,7 +245,7 @@ OTHERS = [
         "the same, while the classes and a module are renamed",
         [
             edit("model/tower.py", MLP, "F.relu(up) if"),
-            rename("Cosmos3(?=[():,\\]\\n])", "Network"),
+            rename("Cosmos3(?=[().:,\\]\\n])", "Network"),
             rename("text_key_norms", "norms"),
         ],
         IMAGE,

@@ -24,7 +24,7 @@ from ...samples.actions import DOMAINS
 from ...samples.schema import ACTION_MODES, VIDEO_MODES
 from ..data import DOMAIN
 from ..world import FPS, FRAMES, SIZE
-from . import autoencoder, sight
+from . import autoencoder, vision_encoder
 from .vocabulary import make_tokenizer
 
 SIZES = {
@@ -64,7 +64,7 @@ def _write_processors(folder: Path) -> None:
     """Write processor configs that scale every image or video to the area that the reasoner was trained on."""
     for file, frames in (("preprocessor_config.json", 1), ("video_preprocessor_config.json", 4)):
         size = dict.fromkeys(("shortest_edge", "longest_edge"), frames * SIZE * SIZE)
-        write_json(folder / file, {"patch_size": sight.PATCH, "size": size})
+        write_json(folder / file, {"patch_size": vision_encoder.PATCH, "size": size})
 
 
 @torch.no_grad()
@@ -87,14 +87,14 @@ def untrained_network(config: ModelConfig) -> Cosmos3:
 def build(folder: Path, vae_steps: int, encoder_steps: int) -> None:
     """Train the VAE and the vision encoder, and write them to `folder` with the tokenizer and an untrained network."""
     config = EDGE.model_copy(update=SIZES | {"vocab_size": _write_tokenizer(folder / "text_tokenizer")})
-    root_config = reasoner_config(config, folder, sight.VISION_CONFIG, sight.PROJECTOR_SIZE)
+    root_config = reasoner_config(config, folder, vision_encoder.VISION_CONFIG, vision_encoder.PROJECTOR_SIZE)
     with torch.random.fork_rng(devices=()):
         torch.manual_seed(0)
         vae = autoencoder.train_autoencoder(vae_steps)
         vae_config = autoencoder.CONFIG | autoencoder.statistics(vae)
         torch.manual_seed(1)
         encoder = VisionEncoder(root_config, nemotron=True)
-        sight.train_encoder(encoder, config.hidden_size, encoder_steps)
+        vision_encoder.train_encoder(encoder, config.hidden_size, encoder_steps)
         torch.manual_seed(2)
         write_pipeline(folder, untrained_network(config), vae, vae_config)
     write_encoder(folder, encoder, root_config)

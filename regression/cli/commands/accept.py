@@ -86,7 +86,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("nothing is accepted in CI; download .regress/pending and accept it in a checkout")
     root = options.root or find_root(Path.cwd())
     candidates: dict[str, _Candidate] = {}
-    for found in pending.gather(root, options.sources, options.only):
+    for found in pending.find_all(root, options.sources, options.only):
         candidates.setdefault(found.pending.golden, _Candidate(root, [])).versions.append(found.pending)
     if not candidates and (options.sources or options.only):
         raise ValueError("no pending golden was found")

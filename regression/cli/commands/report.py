@@ -18,7 +18,7 @@ def run(options: argparse.Namespace) -> int:
     from ... import report
 
     root = options.root or find_root(Path.cwd())
-    sections = [report.case_section(found) for found in pending.gather(root, options.sources, options.only)]
+    sections = [report.case_section(found) for found in pending.find_all(root, options.sources, options.only)]
     output = options.output or work_folder(root) / "report.html"
     report.write(output, sections)
     print(f"{output}: {len(sections)} failed comparisons")

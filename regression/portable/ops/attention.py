@@ -12,8 +12,8 @@ from torch import Tensor
 from ..grid import leading_power, signs, snap_, with_non_finite
 from ..rules import BLOCK, rule
 from ..scratch import scratch
-from .functions import precise
-from .products import Rows, finish, product, quantize_rows, require_real32
+from .functions import mpmath_context
+from .products import QuantizedRows, finish, product, quantize_rows, require_real32
 
 WEIGHT_BITS = 28
 """A query's largest weight is 2 ** WEIGHT_BITS, and the others are rounded to integers."""
@@ -41,13 +41,13 @@ def _integer_weights_(scores: Tensor) -> Tensor:
     for row in (distances.amax(-1) > safe_distance).nonzero().flatten().tolist():
         columns = (distances[row] > safe_distance).nonzero().flatten()
         doubtful, which = exponents.view(distances.shape)[row, columns].unique(return_inverse=True)
-        mp = precise()
+        mp = mpmath_context()
         settled = [float(mp.nint(mp.power(2, exponent))) for exponent in doubtful.tolist()]
         weights.view(distances.shape)[row, columns] = weights.new_tensor(settled)[which]
     return weights
 
 
-def _weighted_mean(weights: Tensor, values: Rows, units: Tensor) -> Tensor:
+def _weighted_mean(weights: Tensor, values: QuantizedRows, units: Tensor) -> Tensor:
     """Return each query's weighted mean of the value rows. Overwrites `weights`.
 
     Each true value row is its row in `values` times its power of two in `units`, which is [..., 1, keys].

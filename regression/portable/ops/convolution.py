@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..rules import BLOCK, round_to, rule
-from ..scratch import remembered
-from .products import Rows, finish, product, quantize_rows, require_real32
+from ..scratch import cached_quantization
+from .products import QuantizedRows, finish, product, quantize_rows, require_real32
 from .sums import sum_
 
 Triple = tuple[int, ...]
@@ -77,10 +77,10 @@ def _forward(
             f"a padded input {list(x.shape)} does not fit a weight {list(weight.shape)} in {groups} groups"
         )
 
-    def quantize_weight() -> Rows:  # [*kernel, groups, outputs of a group, inputs of a group]
+    def quantize_weight() -> QuantizedRows:  # [*kernel, groups, outputs of a group, inputs of a group]
         return quantize_rows(weight.unflatten(0, (groups, -1)).permute(3, 4, 5, 0, 1, 2).contiguous())
 
-    weights = remembered(owner, ("convolution", groups), quantize_weight) or quantize_weight()
+    weights = cached_quantization(owner, ("convolution", groups), quantize_weight) or quantize_weight()
     by_tap = {tap: weights.map(itemgetter(tap)) for tap in _taps(kernel)}
     out = x.new_empty(len(x), len(weight), *size)
     bias = None if bias is None else bias.view(groups, 1, -1)
@@ -167,7 +167,7 @@ def _weight_gradient(
 ) -> Tensor:
     """Return the gradient of the weight `like`: for each tap, one exact product over all output pixels of the batch."""
 
-    def by_channel(t: Tensor) -> Rows:
+    def by_channel(t: Tensor) -> QuantizedRows:
         return quantize_rows(t.transpose(0, 1).reshape(groups, t.shape[1] // groups, -1))
 
     x, gradient, kernel = _pad(_as_3d(x), padding, padding), _as_3d(gradient), _as_3d(like).shape[2:]

@@ -26,7 +26,7 @@ Formula = Callable[..., Any]
 
 
 @cache
-def precise() -> Any:
+def mpmath_context() -> Any:
     """Return a shared mpmath context with 200 bits of precision."""
     import mpmath
 
@@ -40,7 +40,7 @@ def _settle(formula: Formula, inputs: list[Tensor], choose: Callable[..., float]
 
     Repeated arguments are evaluated only once.
     """
-    mp = precise()
+    mp = mpmath_context()
     true_value = cache(lambda *args: formula(mp, *map(mp.mpf, args)))
     rows = zip(*(column.tolist() for column in (*inputs, *extras)), strict=True)
     chosen = [choose(true_value(*row[: len(inputs)]), *row[len(inputs) :]) for row in rows]

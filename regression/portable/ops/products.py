@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import UnsupportedOp
 from ..grid import leading_power, signs, snap_, with_non_finite
 from ..rules import BLOCK, round_to, rule, upcast
-from ..scratch import remembered, scratch
+from ..scratch import cached_quantization, scratch
 
 SMALL = 2.0**-8
 """A row gets a second slice if half or more of its non-zero entries are at most this fraction of its largest."""
@@ -29,7 +29,7 @@ MANY_ROWS = 128
 """With fewer input rows, quantizing the weights is most of the work, so each chunk is used while still in cache."""
 
 
-class Rows(NamedTuple):
+class QuantizedRows(NamedTuple):
     """A quantized operand of shape [..., rows, K], ready for `product`."""
 
     high: Tensor
@@ -41,10 +41,10 @@ class Rows(NamedTuple):
     finite: bool = True
     """False if `source` holds an infinity or a NaN, which the slices count as zero."""
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+    def map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedRows":
         """Apply `change`, which may only rearrange or select whole rows, to both slices and to the source."""
         high, low, source, finite = self
-        return Rows(change(high), None if low is None else change(low), lambda: change(source()), finite)
+        return QuantizedRows(change(high), None if low is None else change(low), lambda: change(source()), finite)
 
 
 def require_real32(*operands: Tensor) -> None:
@@ -58,7 +58,7 @@ def require_real32(*operands: Tensor) -> None:
             raise RuntimeError(f"expected operands of one dtype, but got {operands[0].dtype} and {x.dtype}")
 
 
-def quantize_rows(x: Tensor, bits: int | None = None, *, into: str | None = None) -> Rows:
+def quantize_rows(x: Tensor, bits: int | None = None, *, into: str | None = None) -> QuantizedRows:
     """Round each row of `x` [..., K] to its own power-of-two grid. No row's result depends on another row.
 
     `bits` defaults to the most that keep a dot product of length K exact. With `into`, the result may live in the
@@ -66,7 +66,7 @@ def quantize_rows(x: Tensor, bits: int | None = None, *, into: str | None = None
     """
     bits = bits or (53 - (x.shape[-1] - 1).bit_length()) // 2
     if not x.numel():
-        return Rows(x.double(), None, x.detach)
+        return QuantizedRows(x.double(), None, x.detach)
     # A transposed operand skips the contiguous scratch buffer, since copying it there would be slow.
     high = scratch(into, x.shape, x) if into and x.is_contiguous() else None
     if high is None or x.numel() <= CHUNK:
@@ -76,10 +76,10 @@ def quantize_rows(x: Tensor, bits: int | None = None, *, into: str | None = None
     low = None
     if any(part.low is not None for part in parts):
         low = torch.cat([torch.zeros_like(part.high) if part.low is None else part.low for part in parts])
-    return Rows(high, low, x.detach, all(part.finite for part in parts))
+    return QuantizedRows(high, low, x.detach, all(part.finite for part in parts))
 
 
-def _quantize_chunk(given: Tensor, bits: int, out: Tensor | None) -> Rows:
+def _quantize_chunk(given: Tensor, bits: int, out: Tensor | None) -> QuantizedRows:
     """Quantize all rows of `given` in one pass. The first slice is written to `out`, if there is one."""
     x, length = upcast(given), given.shape[-1]
     size = x.abs() if out is None else torch.abs(x, out=scratch("sizes", x.shape, x, x.dtype))
@@ -96,8 +96,8 @@ def _quantize_chunk(given: Tensor, bits: int, out: Tensor | None) -> Rows:
     power = leading_power(peak)
     high = snap_(x.to(torch.float64, copy=True) if out is None else out.copy_(x), power, bits)
     if uneven is None or not uneven.any():
-        return Rows(high, None, given.detach)
-    return Rows(high, snap_(x.double().sub(high).mul_(uneven), power, 2 * bits), given.detach)
+        return QuantizedRows(high, None, given.detach)
+    return QuantizedRows(high, snap_(x.double().sub(high).mul_(uneven), power, 2 * bits), given.detach)
 
 
 def _nonzero_rows(low: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ def _nonzero_rows(low: Tensor) -> Tensor:
     return low.abs().amax(-1).reshape(-1, low.shape[-2]).amax(0).nonzero().squeeze(1)
 
 
-def product(a: Rows, b: Rows) -> Tensor:
+def product(a: QuantizedRows, b: QuantizedRows) -> Tensor:
     """Return `a @ b.mT` in float64. Each GEMM of two slices is exact, and they are added in a fixed order.
 
     Zeros may have either sign. The result may be a scratch buffer, so it is valid only until the next product.
@@ -151,7 +151,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, owner: Tens
     count = math.prod(x.shape[:-1])
     step = max(1, (TILE_ELEMENTS if count >= MANY_ROWS else CHUNK) // max(inputs, 1))
     if count <= TILE and outputs <= step:
-        cached = remembered(weight if owner is None else owner, owner is None, lambda: quantize_rows(weight))
+        cached = cached_quantization(weight if owner is None else owner, owner is None, lambda: quantize_rows(weight))
         columns = cached or quantize_rows(weight, into="right")
         return finish(product(quantize_rows(x, into="left"), columns), x.dtype, bias)
     rows, result = x.reshape(count, inputs), x.new_empty(count, outputs)

@@ -7,7 +7,7 @@ import pytest
 from coverage import Coverage
 
 from regression.compare import reach, render
-from regression.compare.cases import Case, Comparison, judge
+from regression.compare.cases import Case, Comparison, compare_results
 from regression.compare.trees import Tree, changed_files
 from tests.gate.judges.test_compare_table import passed
 
@@ -110,7 +110,7 @@ def test_a_change(measured, old, new, changed, not_run, removed):
 
 
 def comparison(found, require_coverage=False):
-    return Comparison("a", "b", [Case("t", judge(*[passed()] * 3))], False, [], found, require_coverage)
+    return Comparison("a", "b", [Case("t", compare_results(*[passed()] * 3))], False, [], found, require_coverage)
 
 
 def test_new_modules_count_and_tests_do_not(measured):

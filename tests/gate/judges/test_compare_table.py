@@ -6,15 +6,15 @@ import pytest
 from markdown_it import MarkdownIt
 
 from regression.compare import render
-from regression.compare.cases import Case, Comparison, State, judge, md5
+from regression.compare.cases import Case, Comparison, State, compare_results, md5
 from regression.golden.record import Record
-from regression.rerun.probe import Result
+from regression.rerun.probe import ProbeResult
 
 RECORD = Record(None, 0, {"weights": "w"}, {"logits": "l"}, {"ids": "a" * 32}, memory={"net": 100})
 
 
 def passed(name="t.json", **fields):
-    return Result(records={name: replace(RECORD, **fields)})
+    return ProbeResult(records={name: replace(RECORD, **fields)})
 
 
 def comparison(*cases):
@@ -22,12 +22,12 @@ def comparison(*cases):
 
 
 def case(base, head, name="t"):
-    return Case(name, judge(base, base, head))
+    return Case(name, compare_results(base, base, head))
 
 
-FAILED, SKIPPED = Result("failed", 0, "ValueError: x"), Result("skipped", 0, "no GPU")
+FAILED, SKIPPED = ProbeResult("failed", 0, "ValueError: x"), ProbeResult("skipped", 0, "no GPU")
 TWO_OUTPUTS = passed(outputs=RECORD.outputs | {"image": "i"})
-TWO_GOLDENS = Result(records=passed().records | passed("t@more.json").records)
+TWO_GOLDENS = ProbeResult(records=passed().records | passed("t@more.json").records)
 BUDGETS = [passed(outputs={"resident bytes": str(n)}, memory={"net": n}) for n in (100, 50)]
 
 
@@ -88,7 +88,7 @@ def test_each_outcome(base, head, state, status):
 def test_nothing_compared_and_a_base_that_drifts_are_no_pass():
     assert comparison().status == comparison(case(FAILED, FAILED), case(SKIPPED, SKIPPED)).status == 125
     for again in (passed(outputs={"ids": "b"}), FAILED, None):
-        assert comparison(Case("t", judge(passed(), again, passed())), case(passed(), passed())).status == 125
+        assert comparison(Case("t", compare_results(passed(), again, passed())), case(passed(), passed())).status == 125
 
 
 def test_what_only_one_side_has_is_named():
@@ -102,7 +102,7 @@ def test_what_only_one_side_has_is_named():
 
 @pytest.mark.parametrize("name", ["a|b", r"a\|b", "`x` | ``", "<img src=x> **b** [l](u) @someone", "a\n# b\n```"])
 def test_names_and_messages_stay_text(name):
-    failure = Result("failed", 0, name)
+    failure = ProbeResult("failed", 0, name)
     cases = case(passed(), failure, name), case(passed(), passed(memory={name: 1}, keys={name: "x"}), name)
     tokens = MarkdownIt("commonmark").enable("table").parse(render(comparison(*cases, case(failure, passed(), name))))
     inline = [child for token in tokens for child in token.children or ()]

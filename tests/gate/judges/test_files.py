@@ -16,7 +16,7 @@ from cosmos_ref.outputs.encode import jpeg, mp4
 from regression.cli import main
 from regression.golden.record import Record
 from regression.outputs.decoding import file_md5
-from regression.plugin.command import Case
+from regression.plugin.command import CommandCase
 from regression.rerun import launch
 from tests import media
 from tests.project import fails, run
@@ -152,7 +152,7 @@ def gate(unchecked_project, monkeypatch):
         def write(_case, _here, values):
             shutil.copytree(folder, values["{out}"], symlinks=True, dirs_exist_ok=True)
 
-        monkeypatch.setattr(Case, "_run", write)
+        monkeypatch.setattr(CommandCase, "_run", write)
         return run(unchecked_project, *flags)
 
     return call

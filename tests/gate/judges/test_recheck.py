@@ -6,18 +6,18 @@ import pytest
 
 from regression.golden.record import Record
 from regression.rerun import kernels
-from regression.rerun.probe import Result
+from regression.rerun.probe import ProbeResult
 from regression.rerun.repeat import Repeater, _Run
 
 RECORD = Record(1, 0, {"weights": "w"}, {}, {"x": "a"}, environment={"threads": 4})
 OTHER = replace(RECORD, outputs={"x": "b"})
-SKIPPED, FAILED = Result("skipped"), Result("failed")
+SKIPPED, FAILED = ProbeResult("skipped"), ProbeResult("failed")
 
 
 def rejection(monkeypatch, here, elsewhere, record=RECORD, reseeded=OTHER, golden="g.json"):
     def launch(_, tests, variants, unlike=None):
         outcomes = (reseeded if variant.seed_shift else here if unlike is None else elsewhere for variant in variants)
-        results = (x if isinstance(x, Result) else Result(records={golden: x}) for x in outcomes)
+        results = (x if isinstance(x, ProbeResult) else ProbeResult(records={golden: x}) for x in outcomes)
         return _Run([dict.fromkeys(tests, result) for result in results], "the log")
 
     monkeypatch.setattr(Repeater, "_launch", launch)

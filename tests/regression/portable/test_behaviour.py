@@ -186,10 +186,10 @@ def test_a_changed_weight_is_never_served_from_the_cache(kind, write):
     layer, x = nn.Linear(4, 3) if kind == "linear" else nn.Conv1d(4, 3, 2), torch.rand(2, 4, 4)
     with torch.no_grad(), portable():
         before = layer(x)
-        assert torch.equal(layer(x), before) and scratch.kept_bytes() > 0
+        assert torch.equal(layer(x), before) and scratch.cached_bytes() > 0
         WRITES[write](layer.weight)
         after = layer(x)
-    assert scratch.kept_bytes() == 0
+    assert scratch.cached_bytes() == 0
     with torch.no_grad(), portable():
         assert torch.equal(after, layer(x)) and not torch.equal(after, before)
 
@@ -201,7 +201,7 @@ def test_the_cache_keeps_to_its_budget_and_changes_no_bit(monkeypatch):
     monkeypatch.setattr(scratch, "BUDGET", 80_000)
     with torch.no_grad(), portable():
         assert digest([model(x) for _ in expected]) == digest(expected)
-        assert scratch.kept_bytes() == 70 * 90 * 12
+        assert scratch.cached_bytes() == 70 * 90 * 12
 
 
 def test_random_values_have_the_right_distributions():

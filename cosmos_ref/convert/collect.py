@@ -68,7 +68,7 @@ def _tensors(match: Match, dtype: str) -> dict[str, Lazy]:
     return {key: Lazy(like, partial(match.read, key, like)) for key, like in match.module.state_dict().items()}
 
 
-def gather(checkpoint: Checkpoint, reasoner_only: bool, use_ema: bool, dtype: str) -> Source:
+def collect_source(checkpoint: Checkpoint, reasoner_only: bool, use_ema: bool, dtype: str) -> Source:
     """Collect the checkpoint's network, vision encoder and other files, without reading any weights."""
     reasoner_only = reasoner_only or not checkpoint.has_generator
     match = match_network(checkpoint, REASONER if reasoner_only else Parts(), dtype, use_ema)
