@@ -39,7 +39,7 @@ def _span(node: ast.stmt | ast.expr) -> range:
 class Source:
     """The lines of code of a Python file. Raises `SyntaxError` or `ValueError` if the file does not compile."""
 
-    def __init__(self, path: Path | None, without_tests: bool = False) -> None:
+    def __init__(self, path: Path | None, without_tests: bool) -> None:
         """`path` is None if this side lacks the file. `without_tests` leaves out the functions called `test*`."""
         text = ""
         if path is not None:

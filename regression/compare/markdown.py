@@ -213,14 +213,14 @@ def render(comparison: Comparison) -> str:
         f"Base repeats itself in {ran - unrepeatable} of {ran} cases{from_cache}.",
     ]
     for title, column in (
-        ("ProbeResult", [x.written for x in cases]),
+        ("Result", [x.written for x in cases]),
         ("Native", [x.native for x in cases if x.native]),
     ):
         if counts := Counter(finding.state for finding in column):
             summary.append(f"{title}: {', '.join(f'{counts[state]} {state}' for state in order if counts[state])}.")
     if moved := Counter("more" if case.growth > 0 else "less" for case in cases if case.growth):
         summary.append(f"Memory: {', '.join(f'{word} in {count}' for word, count in moved.items())}.")
-    heads = ("Case", "ProbeResult", "Native", "Memory", "Keys", "Seconds")
+    heads = ("Case", "Result", "Native", "Memory", "Keys", "Seconds")
     table = [_table(heads, map(_row, cases))] if findings else []
     parts = [
         f"## regress compare: {_HEADLINES[comparison.status]}{_coverage_headline(comparison.reach)}",

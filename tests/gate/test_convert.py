@@ -1,6 +1,7 @@
 """`cosmos-ref convert`, judged by the files that it writes, as the safetensors library and torch read them."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from cosmos_ref.checkpoint.source import EMBEDDED
 from cosmos_ref.cli import main
 from cosmos_ref.convert import writers
 from regression import digest
-from tests.support import FAMILIES, image, question, run, save_dcp
+from tests.support import FAMILIES, distilled, image, question, run, save_dcp
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*single process")
 
@@ -99,3 +100,32 @@ def test_a_cast_to_float32_keeps_the_values_and_the_outputs(tmp_path):
         source = read_safetensors(EMBEDDED / "tiny-edge" / part)
         assert digest(read_safetensors(wide / part)) == digest({key: x.float() for key, x in source.items()})
     assert digest(run(question(), wide)) == digest(run(question(), dtype="float32"))
+
+
+def test_the_config_of_a_dcp_describes_its_weights(start):
+    name, folder = start
+    config = json.loads((folder / "model/config.json").read_bytes())["model"]["config"]
+    keys = read_dcp(folder / "model")
+    tower = config["vlm_config"]["model_instance"]["config"]
+    assert tower["include_visual"] == any(".visual." in key for key in keys) == (name == "tiny-nano")
+    assert config["sound_gen"] == any("sound" in key for key in keys)
+    assert config["action_gen"] == any("action" in key for key in keys)
+    assert config["fixed_step_sampler_config"] is None
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_reasoner_becomes_a_language_model_and_gets_a_generator(name, tmp_path):
+    blind = shutil.copytree(EMBEDDED / name, tmp_path / "blind", ignore=shutil.ignore_patterns("vision_encoder"))
+    plain = convert(blind, "transformers", tmp_path / "plain")
+    assert json.loads((plain / "config.json").read_bytes())["architectures"][0].endswith("ForCausalLM")
+    whole = convert(plain, "dcp", tmp_path / "whole", "--add-generator", name)
+    assert '"include_visual": false' in (whole / "model/config.json").read_text()
+    sample = question(max_new_tokens=4)
+    assert {digest(run(sample, folder)) for folder in (plain, whole)} == {digest(run(sample, name))}
+    assert run(image(resolution="64", num_steps=1), whole)["vision"].std() > 0
+
+
+def test_a_distilled_model_keeps_its_sampler(tmp_path):
+    source, sample = distilled("tiny-edge", tmp_path), image(resolution="64")
+    published = convert(convert(source, "dcp", tmp_path / "dcp"), "published", tmp_path / "published")
+    assert digest(run(sample, published)) == digest(run(sample, source)) != digest(run(sample))

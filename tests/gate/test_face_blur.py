@@ -36,6 +36,15 @@ def test_boxes_are_decoded_thresholded_and_suppressed():
     assert find_faces(offsets, logits, 64, 64) == [[-12, -12, 20, 20], [43, 44, 92, 76]]
 
 
+@pytest.mark.parametrize(("shift", "count"), [(14.0, 1), (14.3, 2)])
+def test_overlap_counts_both_end_pixels(shift, count):
+    """Two boxes of 33 pixels overlap by 0.4 when one is shifted by 33 * 3 / 7 = 14.14."""
+    offsets, logits = torch.zeros(len(anchors(64, 64)), 4), torch.tensor([[9.0, 0]]).repeat(len(anchors(64, 64)), 1)
+    logits[[1, 3], 1] = torch.tensor([15.0, 14])
+    offsets[3, 0] = (shift - 8) / 3.2
+    assert len(find_faces(offsets, logits, 64, 64)) == count
+
+
 def test_only_faces_of_twenty_pixels_are_pixelated():
     before = torch.rand(3, 64, 64, generator=torch.Generator().manual_seed(0))
     frame = before.clone()

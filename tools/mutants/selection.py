@@ -80,7 +80,8 @@ class Selection:
         around = [node for node in ast.walk(tree) if isinstance(node, ast.stmt) and _spans(node, line)]
         functions = [node for node in around if isinstance(node, ast.FunctionDef)]
         is_cached = any("cache" in ast.unparse(decorator) for node in functions for decorator in node.decorator_list)
-        if functions and not is_cached:
+        is_compiled = file.startswith("cosmos_ref/speed/")  # Coverage sees no line that dynamo or numba runs.
+        if functions and not (is_cached or is_compiled):
             innermost = around[-1]
             lines = range(innermost.lineno, (innermost.end_lineno or innermost.lineno) + 1)
             chosen = {test for number in lines for test in by_line[number]}

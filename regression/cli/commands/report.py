@@ -21,5 +21,5 @@ def run(options: argparse.Namespace) -> int:
     sections = [report.case_section(found) for found in pending.find_all(root, options.sources, options.only)]
     output = options.output or work_folder(root) / "report.html"
     report.write(output, sections)
-    print(f"{output}: {len(sections)} failed comparisons")
+    print(f"{output}: {len(sections)} failed {'comparison' if len(sections) == 1 else 'comparisons'}")
     return 0
