@@ -156,7 +156,7 @@ def test_attention_from_one_token():
 def test_the_engine_reaches_each_fast_layer(instructions, monkeypatch):
     engine, lengths, blockwise_attention = engine_for([image()]), [], attention.blockwise_attention
     monkeypatch.setattr(
-        attention, "in_blocks", lambda q, k, v: lengths.append(k.shape[1]) or blockwise_attention(q, k, v)
+        attention, "blockwise_attention", lambda q, k, v: lengths.append(k.shape[1]) or blockwise_attention(q, k, v)
     )
     sample = image(num_steps=1, guidance=1, prompt="a red circle " * 100)
     assert relative_error(engine.run(sample).outputs["vision"], run(sample, dtype="float32")["vision"]) < 0.1
