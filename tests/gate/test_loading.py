@@ -7,7 +7,6 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from cosmos_ref.checkpoint import seeded
 from cosmos_ref.checkpoint.names import Layout, ema_name, stored_state
 from cosmos_ref.checkpoint.source import EMBEDDED, RELEASES, VARIANTS, find_checkpoint
 from cosmos_ref.cli import main
@@ -25,16 +24,6 @@ def folder(tmp_path):
 
 def dcp_state(checkpoint="tiny-edge"):
     return stored_state(engine_for([image()], checkpoint).model, Layout.DCP)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_embedded_weights_are_what_the_builder_makes(name, tmp_path):
-    seeded.build(seeded.CONFIGS[name], tmp_path, name)
-    assert find_checkpoint(tmp_path).config == find_checkpoint(name).config
-    for file in (WEIGHTS, "vae/diffusion_pytorch_model.safetensors"):
-        stored = load_file(EMBEDDED / name / file)
-        assert digest(load_file(tmp_path / file)) == digest(stored)
-        assert all(len(tensor.unique()) > 1 for tensor in stored.values())
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,9 @@ from . import selection
 from .draw import SCOPES, Mutant, draw
 
 PLUGIN = ("-p", selection.__name__)
-TIMEOUT = 600
+TIMEOUT = 900
+"""A run that takes longer has hung. All the tests together need about 600 seconds of one core."""
+_CHECKS_SOURCE_TEXT = "tests/repository/test_faults.py"
 
 
 class Outcome(StrEnum):
@@ -68,6 +71,13 @@ def _fails(root: Path, tests: list[str]) -> bool:
     return status != 0
 
 
+def _failed_tests(root: Path) -> list[str]:
+    """Return the tests that the last run names as failed. After a crash or a hang there are none."""
+    output = (root / "output.txt").read_text("utf-8", errors="replace")
+    tests = json.loads((root / "chosen.json").read_text())
+    return [test for test in tests if re.search(rf"(?m)^(FAILED|ERROR) {re.escape(test)}( |$)", output)]
+
+
 def _judge(mutant: Mutant, tests: list[str], copies: Queue[Path]) -> tuple[str, Outcome]:
     """Plant a mutant in a free copy of the project, run its tests, and return its scope and outcome."""
     root = copies.get()
@@ -77,14 +87,18 @@ def _judge(mutant: Mutant, tests: list[str], copies: Queue[Path]) -> tuple[str, 
         path.write_text(mutant.apply(original), "utf-8")
         if _fails(root, [test for test in tests if _in_gate(test)]):
             outcome = Outcome.GATE
-        elif _fails(root, [test for test in tests if not _in_gate(test)]):
+        elif _fails(root, [test for test in tests if not (_in_gate(test) or test.startswith(_CHECKS_SOURCE_TEXT))]):
             outcome = Outcome.TESTS
         else:
             outcome = Outcome.SURVIVED
+        catchers = [] if outcome is Outcome.SURVIVED else _failed_tests(root)
+        path.write_text(original, "utf-8")
+        if outcome is Outcome.TESTS and _fails(root, catchers):
+            raise RuntimeError(f"{catchers[0]} fails with no mutant too")
     finally:
         path.write_text(original, "utf-8")
         copies.put(root)
-    print(f"{outcome} {mutant.describe(original)}", flush=True)
+    print(f"{outcome} {mutant.describe(original)}", *(f"  by {test}" for test in catchers), sep="\n", flush=True)
     return mutant.scope, outcome
 
 

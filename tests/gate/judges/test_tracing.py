@@ -30,7 +30,7 @@ class Block(nn.Module):
 class Net(nn.Module):
     def __init__(self, depth=3):
         super().__init__()
-        with torch.random.fork_rng():
+        with torch.random.fork_rng(devices=()):
             torch.manual_seed(0)
             self.blocks = nn.Sequential(*(Block() for _ in range(depth)))
         self.step = 0
@@ -167,7 +167,7 @@ class Racy(nn.Module):
 )
 def test_diagnosis(run, cause):
     records = {}
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=()):
         for name, variant in diagnosis.TRIALS.items():
             with variant.applied():
                 records[name] = record(run, variant.traced)
