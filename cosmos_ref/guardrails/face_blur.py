@@ -71,12 +71,12 @@ class FaceBlur(nn.Module):
         with torch.device("meta"):
             self.network = build_network()
         try:
-            state = torch.load(weights, map_location="cpu" if offload else device, weights_only=True)
+            state = torch.load(weights, map_location="cpu", weights_only=True)
             state = {key.removeprefix("module."): value for key, value in state.get("state_dict", state).items()}
             self.network.load_state_dict(state, strict=True, assign=True)
         except Exception as error:  # Whatever the cause, there must be no run with a partly loaded detector.
             raise InputError(f"cannot load the face detector from {weights}: {error}") from None
-        self.requires_grad_(False).eval()
+        self.to("cpu" if offload else device).requires_grad_(False).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Return a copy of `pixels` [3, frames, height, width] in [0, 1], with the detected faces pixelated."""
