@@ -1,6 +1,7 @@
 """A user's project, for tests of the plugin and of `regress`."""
 
 import sys
+from importlib.util import find_spec
 
 import pytest
 from _pytest.pytester import SysModulesSnapshot
@@ -15,7 +16,8 @@ import os, pytest
 def environment(monkeypatch):
     monkeypatch.setattr("regression.plugin.fixture.environment", lambda *_: {"threads": os.environ.get("THREADS", "1")})
 """
-OPTIONS = "[pytest]\naddopts = -p syrupy -p xdist -p regression.plugin -p no:cacheprovider\n"
+_XDIST = "-p xdist" if find_spec("xdist") else ""  # The gate must run without it.
+OPTIONS = f"[pytest]\naddopts = -p syrupy {_XDIST} -p regression.plugin -p no:cacheprovider\n"
 
 
 @pytest.fixture
