@@ -170,3 +170,15 @@ def test_the_cache_is_off_by_default_and_skips_forwards_when_on(sample_of):
     assert torch.equal(traced(sample, diffusion_cache=True, diffusion_cache_thresh=0)[0], exact)
     inverse = sample_of("inverse_dynamics", num_steps=9)
     assert digest(run(inverse, diffusion_cache=True)) == digest(run(inverse))
+
+
+def test_the_cache_watches_a_clip_with_one_frame_left_to_generate(sample_of):
+    sample = sample_of(
+        "video2video",
+        resolution="64",
+        aspect_ratio="1,1",
+        num_frames=9,
+        condition_frame_indexes_vision=[0, 1],
+        num_steps=12,
+    )
+    assert digest(run(sample, diffusion_cache=True, diffusion_cache_thresh=10)) != digest(run(sample))

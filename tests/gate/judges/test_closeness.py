@@ -10,6 +10,7 @@ import torch
 from regression import check_native, stage
 from regression.cli import main
 from regression.portable import is_active
+from regression.values import closeness
 from regression.values.closeness import error_between, relative_error, scale_of
 
 NORMAL = np.random.default_rng(0).standard_normal(4000).astype(np.float32)
@@ -124,3 +125,10 @@ def test_a_check_that_could_not_fail_does_not_pass():
     for tolerance in (-1e-9, math.inf, math.nan):
         with pytest.raises(ValueError, match="finite and not negative"):
             natively(x, x, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(("count", "quartile"), [(4, 1), (5, 2), (8, 2), (9, 3)])
+def test_the_scale_is_capped_by_the_lower_quartile_of_the_ordinary_values(count, quartile):
+    masks = [-1e30 * (level + 1) for level in range(closeness._MASK_LEVELS)]
+    values = np.array([0, np.inf, np.nan, *range(1, count + 1), *masks])
+    assert closeness.scale_of(values) == closeness.SPREAD * quartile

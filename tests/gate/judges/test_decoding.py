@@ -8,7 +8,8 @@ from PIL import Image
 from regression.outputs import lossy
 from regression.outputs.decoding import Decoded, decode, file_md5
 from regression.values import preview
-from tests.gate.judges.test_files import PIXELS, appended, deep_png, diff, folders, record, video
+from tests import media
+from tests.gate.judges.test_files import PIXELS, animation, appended, deep_png, diff, folders, record, sample, video
 
 
 def values(path):
@@ -85,3 +86,36 @@ def test_differing_md5s_fail_unless_a_limit_lets_the_values_decide(tmp_path, fla
     for folder, md5 in ((a, "0"), (b, "1")):
         record(folder, {"content": {"action": [0.5, 1.0]}}, md5={"action": md5 * 32})
     assert diff(a, b, *flags) == status
+
+
+def test_the_properties_of_media(tmp_path):
+    """Goldens store these texts, so they must not change."""
+    video(times=(0, 1, 2, 4, 5, 6))(tmp_path)
+    assert decode(tmp_path / "a.mov", "f").properties == {
+        "f: frame times": "[0.0, 0.1, 0.2, 0.4, 0.5, 0.6]",
+        "f: rotation and mirroring": "[1.0, 0.0, 0.0, 1.0]",
+        "f: shape of a pixel": "1",
+        "f: other streams": "[]",
+    }
+    for count, start in ((8, "[0.0, 0.1, "), (9, "9 from 0.0 to 0.8, ")):
+        video(frames=media.frames(count, 32, 32), times=range(count))(tmp_path)
+        assert decode(tmp_path / "a.mov", "f").properties["f: frame times"].startswith(start)
+    media.write_sound(tmp_path / "a.wav", 100, 8000, 2)
+    sound = decode(tmp_path / "a.wav", "f")
+    assert (sound.values["f: sample rate"], sound.sounds) == (8000, ["f: sound"])
+    assert (sound.properties["f: channels of sound"], sound.properties["f: start of sound"]) == ("2", "0.0")
+    animation("a.gif", duration=[40, 90], loop=2)(tmp_path)
+    shown = decode(tmp_path / "a.gif", "f").properties
+    assert [shown[f"f: {name}"] for name in ("frame durations", "loops", "orientation")] == ["[40, 90]", "2", "1"]
+
+
+@pytest.mark.parametrize(("noise", "status"), [(2, 0), (12, 1)])
+def test_fine_noise_that_no_outline_shows_still_counts(tmp_path, noise, status):
+    checks = np.indices((32, 32)).sum(0) % 2 * 2 - 1
+    a, b = folders(tmp_path, "a", "b")
+    for folder, level in ((a, 0), (b, noise)):
+        Image.fromarray((128 + level * checks).astype(np.uint8)).convert("RGB").save(
+            file := folder / "x.jpg", quality=100
+        )
+        sample(folder, "x.jpg", file.read_bytes())
+    assert diff(a, b) == status

@@ -1,13 +1,15 @@
 """What a record refuses and shows of a value, and what a verdict says of two records."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from regression.golden.record import Record, flaws, summarize
+from regression.golden.record import FORMAT, DamagedGolden, Record, flaws, summarize
 from regression.golden.verdict import MAX_MEMORY_LINES, Kind, judge
+from regression.trace import stage, tracing
 
 RECORD = Record(1, 0, {}, {}, {"x": "a"})
 
@@ -54,3 +56,21 @@ def test_a_failure_lists_the_largest_changes_in_memory():
     lines = [line.strip() for line in str(judge(then, now)).splitlines() if "memory of" in line]
     largest = [f"memory of m{size}: +{size} bytes" for size in range(MAX_MEMORY_LINES + 2, 3, -1)]
     assert lines == ["memory of gone: -2,000 bytes", *largest]
+
+
+def test_repeats_of_a_stage_are_numbered_and_then_folded_into_doubling_blocks():
+    def stages(values):
+        with tracing() as trace:
+            for value in values:
+                stage("s", value)
+        return trace.stages
+
+    names = ["s", *(f"s #{step}" for step in range(2, 65)), "s #65-128", "s #129-256"]
+    assert list(stages(range(128))) == names[:-1] and list(stages(range(129))) == list(stages(range(256))) == names
+    assert stages([*range(64), -1, *range(65, 128)])["s #65-128"] != stages(range(128))["s #65-128"]
+
+
+@pytest.mark.parametrize(("version", "advice"), [(1, "record it again"), (FORMAT + 1, "upgrade")])
+def test_a_golden_of_another_format_gets_advice(version, advice):
+    with pytest.raises(DamagedGolden, match=f"format {version}, .*; {advice}$"):
+        Record.loads(json.dumps(json.loads(RECORD.dumps()) | {"format": version}))
